@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 import platform
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -45,6 +46,11 @@ TARGETS = {
 
 # It runs one program after another, at milliseconds each, so plans should make few of them.
 INTERPRETER = Device("Triton's interpreter", "interpreter", 1, 64)
+
+
+def gpu_for_cpu_tensors() -> Device | None:
+    """What runs the GPU kernels on CPU tensors under ``use_backend("triton")``, if anything."""
+    return INTERPRETER if os.environ.get("TRITON_INTERPRET") == "1" else None
 
 
 @functools.cache

@@ -11,7 +11,7 @@ from lanewise_kernels.gpu.cases import LaunchCase
 from lanewise_kernels.gpu.launch import launch_device
 from lanewise_kernels.loss import gpu
 from lanewise_kernels.loss.plan import LAUNCH_POLICIES, LossGpuTuning
-from lanewise_kernels.loss.tensors import MEAN, NONE, Options, empty_gradient, empty_outputs
+from lanewise_kernels.loss.tensors import MEAN, NONE, Loss, Options, empty_gradient, empty_outputs
 from lanewise_kernels.loss.workloads import LossWorkload, loss_workloads, policy_workloads
 
 
@@ -81,9 +81,10 @@ def _prepare(
         scores.normal_(generator=torch.Generator(device).manual_seed(0))
         target.copy_(torch.from_numpy(workload.targets()))
     softmax = workload.operation == "cross_entropy"
-    options, weight = Options(softmax, MEAN, -100, 0.0), None
+    loss = Loss.CROSS_ENTROPY if softmax else Loss.NLL
+    options, weight = Options(loss, MEAN, -100, 0.0), None
     if with_options:
-        options = Options(softmax, NONE, 1, 0.1 * softmax)
+        options = Options(loss, NONE, 1, 0.1 * softmax)
         weight = torch.linspace(0.5, 2, workload.classes, device=device)
 
     def call() -> Sequence[Tensor]:

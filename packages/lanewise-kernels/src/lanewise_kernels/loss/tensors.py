@@ -1,5 +1,6 @@
 """How both backends see a loss's tensors, and the outputs that they fill."""
 
+from enum import Enum
 from typing import NamedTuple
 
 import torch
@@ -8,12 +9,23 @@ from torch import Tensor
 NONE, MEAN, SUM = 0, 1, 2  # ATen's numbers for the reductions.
 
 
+class Loss(Enum):
+    """The values are the names in the table of operations."""
+
+    NLL = "nll_loss"
+    CROSS_ENTROPY = "cross_entropy"
+
+
 class Options(NamedTuple):
-    softmax: bool
-    """Cross-entropy rather than NLL."""
+    loss: Loss
     reduction: int
     ignore_index: int
     smoothing: float
+
+    @property
+    def softmax(self) -> bool:
+        """Whether the scores are logits, which are normalised first."""
+        return self.loss is Loss.CROSS_ENTROPY
 
 
 class Outputs(NamedTuple):

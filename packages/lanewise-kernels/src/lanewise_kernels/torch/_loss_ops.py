@@ -17,6 +17,7 @@ from lanewise_kernels.loss.tensors import (
     MEAN,
     NONE,
     SUM,
+    Loss,
     Options,
     Outputs,
     empty_gradient,
@@ -44,7 +45,7 @@ def well_formed(input: Tensor, target: Tensor, weight: Tensor | None) -> bool:
 
 
 def _checked(softmax: bool, input: Tensor, target: Tensor, weight: Any, *rest: Any) -> Options:
-    options = Options(softmax, *rest)
+    options = Options(Loss(NAMES[softmax]), *rest)
     if not well_formed(input, target, weight):
         described = [
             None if t is None else f"{t.dtype} {tuple(t.shape)} on {t.device}"

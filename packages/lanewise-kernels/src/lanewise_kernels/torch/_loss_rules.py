@@ -16,8 +16,8 @@ from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction
 
-from lanewise_kernels.loss.tensors import MEAN, NONE, Options, wide_dtype
-from lanewise_kernels.torch._loss_ops import BACKWARD, FORWARD, library
+from lanewise_kernels.loss.tensors import MEAN, NONE, Loss, Options, wide_dtype
+from lanewise_kernels.torch._loss_ops import BACKWARD, FORWARD, NAMES, library
 from lanewise_kernels.torch._untraced import untraced
 
 
@@ -37,14 +37,14 @@ class _Forward:
         return min(self.input.dim() - 1, 1)
 
     def gradient(self, upstream: Tensor) -> Tensor:
-        softmax, *options = self.options
+        softmax, options = self.options.softmax, self.options[1:]
         tensors = self.input, self.target, self.weight, self.total_weight, self.statistics
         result: Tensor = BACKWARD[softmax](upstream, *tensors, *options)
         return result
 
     def tangent(self, direction: Tensor) -> Tensor:
         """The change of the loss along ``direction``, in the wide type."""
-        softmax, *options = self.options
+        softmax, options = self.options.softmax, self.options[1:]
         if not softmax:
             linear: Tensor = FORWARD[False](direction, self.target, self.weight, *options, True)[0]
             return linear
@@ -136,7 +136,14 @@ class LanewiseLoss(_SingleLevelFunction):
         if weight is not None and weight.requires_grad and redispatch.grad_enabled:
             raise RuntimeError("the loss is not differentiable with respect to 'weight'")
         loss, *by_products = redispatch(input, target, weight, *options, widen)
-        _save(ctx, Options(redispatch.softmax, *options), input, target, weight, *by_products)
+        _save(
+            ctx,
+            Options(Loss(NAMES[redispatch.softmax]), *options),
+            input,
+            target,
+            weight,
+            *by_products,
+        )
         ctx.loss_dtype = loss.dtype
         ctx.mark_non_differentiable(*by_products)
         return loss, *by_products
@@ -165,7 +172,7 @@ class LanewiseLossGradient(_SingleLevelFunction):
     @staticmethod
     def forward(ctx: Any, *args: Any) -> Any:
         redispatch = args[0]
-        _save(ctx, Options(redispatch.softmax, *args[7:]), *args[1:7])
+        _save(ctx, Options(Loss(NAMES[redispatch.softmax]), *args[7:]), *args[1:7])
         return redispatch(*args[1:])
 
     @staticmethod
@@ -218,7 +225,10 @@ def _one_by_one(op: Any, size: int, dims: Any, args: Any) -> list[Any]:
 def _vmap_forward(softmax: bool, info: Any, dims: Any, *args: Any) -> Any:
     """Fold the batch into the rows, then reduce each member's rows."""
     input, target, weight, reduction, ignore_index, smoothing, widen = args
-    options, size = Options(softmax, reduction, ignore_index, smoothing), info.batch_size
+    options, size = (
+        Options(Loss(NAMES[softmax]), reduction, ignore_index, smoothing),
+        info.batch_size,
+    )
     if dims[2] is not None:
         members = _one_by_one(FORWARD[softmax], size, dims, args)
         return tuple(map(torch.stack, zip(*members, strict=True))), (0, 0, 0)
@@ -242,7 +252,7 @@ def _vmap_forward(softmax: bool, info: Any, dims: Any, *args: Any) -> Any:
 
 @untraced
 def _vmap_backward(softmax: bool, info: Any, dims: Any, *args: Any) -> Any:
-    options, size = Options(softmax, *args[6:]), info.batch_size
+    options, size = Options(Loss(NAMES[softmax]), *args[6:]), info.batch_size
     if dims[3] is not None:
         return torch.stack(_one_by_one(BACKWARD[softmax], size, dims, args)), 0
     upstream, input, target, total_weight, statistics = (

@@ -74,5 +74,5 @@ except ImportError as error:
 
 
 def test_installing_does_not_install_jax():
-    project = tomllib.loads((HERE.parent / "pyproject.toml").read_text())["project"]
+    project = tomllib.loads((HERE.parents[1] / "pyproject.toml").read_text())["project"]
     assert not [name for name in project["dependencies"] if "jax" in name]

@@ -7,8 +7,8 @@ from kernel_testing import deterministic, threads
 from loss_testing import LOSSES, assert_matches_float64, loss_and_gradient, random_case
 
 import lanewise_kernels.torch as lw
-from lanewise_kernels.loss.tensors import SUM, Options, empty_outputs
-from lanewise_kernels.torch._loss_ops import _implementation
+from lanewise_kernels.loss.tensors import SUM, Loss, Options, empty_outputs
+from lanewise_kernels.operations import family_module
 
 # The interpreter computes with NumPy, which warns about the infinities in masked lanes.
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -80,8 +80,8 @@ def test_offsets_past_32_bits(backend, name, shape, strides):
     # The public functions allocate a dense gradient, so the backend is called with a spread one.
     gradient = memory.as_strided(shape, strides, 2**17).fill_(7)
     options, kernels = (
-        Options(name == "cross_entropy", SUM, -100, 0.0),
-        _implementation(backend.name),
+        Options(Loss(name), SUM, -100, 0.0),
+        family_module("loss", "cpu" if backend.name == "cpu" else "gpu"),
     )
     outputs = empty_outputs(scores, target, options, widen=False)
     kernels.forward(scores, target, None, options, outputs)

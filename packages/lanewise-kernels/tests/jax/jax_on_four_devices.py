@@ -1,4 +1,4 @@
-"""Run by test_jax_process.py, since JAX fixes its device count at start-up. Torch is blocked."""
+"""Run by test_process.py, since JAX fixes its device count at start-up. Torch is blocked."""
 
 # ruff: noqa: E402
 import sys

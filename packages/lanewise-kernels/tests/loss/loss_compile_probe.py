@@ -1,4 +1,4 @@
-"""Run by test_loss_triton.py, outside the interpreter: compiles what no benchmark workload does."""
+"""Run by test_triton.py, outside the interpreter: compiles what no benchmark workload does."""
 
 import json
 
@@ -8,10 +8,18 @@ from lanewise_kernels.devices import TARGETS
 from lanewise_kernels.gpu.cases import LaunchCase
 from lanewise_kernels.gpu.inspection import inspect_case
 from lanewise_kernels.loss import gpu
-from lanewise_kernels.loss.tensors import MEAN, NONE, SUM, Options, empty_gradient, empty_outputs
+from lanewise_kernels.loss.tensors import (
+    MEAN,
+    NONE,
+    SUM,
+    Loss,
+    Options,
+    empty_gradient,
+    empty_outputs,
+)
 
-PLAIN = Options(True, MEAN, -100, 0.0)
-SMOOTHED = Options(True, NONE, 1, 0.1)
+PLAIN = Options(Loss.CROSS_ENTROPY, MEAN, -100, 0.0)
+SMOOTHED = Options(Loss.CROSS_ENTROPY, NONE, 1, 0.1)
 
 
 def empty(*shape, dtype=torch.float32):
@@ -26,7 +34,7 @@ CALLS = {
     "long-columns": (empty(8, 50_257, 128, dtype=torch.float64), SMOOTHED, False),
     "many-rows": (
         empty(2**12, 3, 2**20 + 1, dtype=torch.bfloat16),
-        Options(True, SUM, 255, 0.1),
+        Options(Loss.CROSS_ENTROPY, SUM, 255, 0.1),
         True,
     ),
     "all-ones": (empty(1), SMOOTHED, False),

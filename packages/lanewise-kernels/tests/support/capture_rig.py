@@ -29,7 +29,7 @@ FAULTS = (
     *("malloc_in_capture", "free_in_capture", "sync_in_capture"),
     *("free_under_graph", "replay_of_freed"),
 )
-ROOT = Path(__file__).parents[3]
+ROOT = Path(__file__).parents[4]
 
 
 def over_stand_in(test=None, **environ):
