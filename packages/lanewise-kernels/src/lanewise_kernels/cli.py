@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import importlib.metadata
 import inspect
 import pkgutil
 import sys
@@ -12,10 +13,14 @@ from lanewise_kernels.frameworks import MissingFrameworkError
 
 
 def build_parser() -> argparse.ArgumentParser:
-    """One subcommand per module of ``commands``, which import frameworks only when they run."""
+    """One subcommand per module of ``commands``, which import frameworks only when they run.
+
+    Each takes ``--json``, unless its module sets ``TAKES_JSON = False``.
+    """
     parser = argparse.ArgumentParser(
         prog="lanewise-kernels", description="Inspect, check and tune Lanewise's kernels."
     )
+    parser.add_argument("--version", action="version", version=f"%(prog)s {_version()}")
     subparsers = parser.add_subparsers(dest="command", required=True)
     for found in pkgutil.iter_modules(commands.__path__):
         if found.name.startswith("_"):
@@ -25,10 +30,18 @@ def build_parser() -> argparse.ArgumentParser:
         subparser = subparsers.add_parser(
             found.name, help=description.partition("\n")[0], description=description
         )
-        subparser.add_argument("--json", action="store_true", help="print the report as JSON")
+        if getattr(module, "TAKES_JSON", True):
+            subparser.add_argument("--json", action="store_true", help="print the report as JSON")
         module.configure(subparser)
         subparser.set_defaults(run=module.run)
     return parser
+
+
+def _version() -> str:
+    try:
+        return importlib.metadata.version("lanewise-kernels")
+    except importlib.metadata.PackageNotFoundError:
+        return "(run from source, not installed)"
 
 
 def main(argv: Sequence[str] | None = None) -> int:

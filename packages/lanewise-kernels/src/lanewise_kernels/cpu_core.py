@@ -2,7 +2,7 @@
 
 import torch
 
-from lanewise_kernels import _core
+from lanewise_kernels.native import WHY_MISSING, core
 
 # Twice a huge page, so that the buffer covers a whole one wherever it starts.
 LARGE_BYTES = 4 << 20
@@ -17,6 +17,6 @@ DTYPE_NAMES = {
 
 def on_huge_pages(fresh: torch.Tensor) -> torch.Tensor:
     """Ask for huge pages under a large CPU tensor that has not been written yet, and return it."""
-    if fresh.is_cpu and fresh.nbytes >= LARGE_BYTES:
-        _core.advise_huge_pages(fresh.data_ptr(), fresh.nbytes)
+    if fresh.is_cpu and fresh.nbytes >= LARGE_BYTES and WHY_MISSING is None:
+        core.advise_huge_pages(fresh.data_ptr(), fresh.nbytes)
     return fresh

@@ -1,6 +1,7 @@
 """Tunable settings, and the per-device profile in which ``lanewise-kernels tune`` saves them."""
 
 import dataclasses
+import encodings.utf_8_sig  # noqa: F401  # Else `json` imports it in a call, where a fork can cut in.
 import functools
 import json
 import os
@@ -10,7 +11,9 @@ import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, ClassVar, Self, TypeVar
+from typing import Any, ClassVar, TypeVar
+
+import platformdirs
 
 from lanewise_kernels.devices import Device
 
@@ -20,6 +23,7 @@ NEVER = 2**62
 """A threshold that no size reaches."""
 
 _Value = TypeVar("_Value", int, bool)
+_Settings = TypeVar("_Settings", bound="Tunables")
 
 
 class ProfileError(ValueError):
@@ -46,9 +50,9 @@ class Tunables:
     section: ClassVar[str]
 
     @classmethod
-    def on(cls, device: Device) -> Self:
+    def on(cls: type[_Settings], device: Device) -> _Settings:
         """The defaults, overridden by the device's profile. It is read once per process."""
-        found: Self
+        found: _Settings
         try:
             found = _active[cls, device]
         except KeyError:
@@ -67,7 +71,7 @@ class Tunables:
             _active[cls, device] = previous
 
     @classmethod
-    def _load(cls, device: Device) -> Self:
+    def _load(cls: type[_Settings], device: Device) -> _Settings:
         saved = _saved_settings(device).get(cls.section, {})
         fields = {field.name: field for field in dataclasses.fields(cls)}
         for name, value in saved.items():
@@ -89,8 +93,6 @@ def profile_path(device: Device) -> Path:
     """One file per model of device, under ``LANEWISE_PROFILE_DIR`` or the user's configuration."""
     folder = os.environ.get("LANEWISE_PROFILE_DIR")
     if not folder:
-        import platformdirs
-
         folder = os.fspath(platformdirs.user_config_path("lanewise") / "profiles")
     # A partitioned MI300X keeps its name but has fewer compute units.
     words = re.findall(r"\w+", f"{device.target} {device.name} {device.compute_units or ''}")

@@ -16,7 +16,7 @@ from jax.interpreters import batching, mlir, xla
 from jax.sharding import PartitionSpec
 from jax.typing import DTypeLike
 
-from lanewise_kernels import _core
+from lanewise_kernels import native
 
 Rule = Callable[..., Any]
 
@@ -28,8 +28,8 @@ class FallbackWarning(UserWarning):
 @functools.cache
 def core_is_usable() -> bool:
     """Register the handlers, or warn once."""
-    handlers = _core.xla_handlers()
-    reason = "lanewise-kernels was built without jaxlib's headers"
+    handlers = {} if native.WHY_MISSING else native.core.xla_handlers()
+    reason = native.WHY_MISSING or "lanewise-kernels was built without jaxlib's headers"
     if handlers:
         try:
             # Until the backend has started, JAX only queues a handler, and a refusal would then

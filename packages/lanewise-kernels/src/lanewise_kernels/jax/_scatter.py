@@ -7,7 +7,6 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from lanewise_kernels import _core
 from lanewise_kernels.jax._scatter_lax import Layout, bounded
 from lanewise_kernels.jax._scatter_rules import gather, scatter_add
 from lanewise_kernels.jax._sharding import call_sharded, spec_of, vary_together, without
@@ -19,6 +18,7 @@ from lanewise_kernels.jax._types import (
     signed,
     static_integer,
 )
+from lanewise_kernels.native import MAX_SCATTER_INDICES
 
 
 def index_add(x: ArrayLike, index: ArrayLike, updates: ArrayLike, axis: int = 0) -> Array:
@@ -89,10 +89,8 @@ def _checked_axis(x: Array, index: Array, axis: int) -> int:
         raise TypeError(f"x must hold integers, {FLOAT_NAMES}, not {x.dtype}")
     if not is_integer(index):
         raise TypeError(f"index must hold integers, not {index.dtype}")
-    if index.size > _core.MAX_SCATTER_INDICES:
-        raise ValueError(
-            f"index has {index.size} entries; the limit is {_core.MAX_SCATTER_INDICES}"
-        )
+    if index.size > MAX_SCATTER_INDICES:
+        raise ValueError(f"index has {index.size} entries; the limit is {MAX_SCATTER_INDICES}")
     if not -x.ndim <= axis < x.ndim:
         raise ValueError(f"axis {axis} is out of range for x, of shape {x.shape}")
     return axis % x.ndim

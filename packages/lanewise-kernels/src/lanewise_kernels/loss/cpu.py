@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor
 
-from lanewise_kernels import _core
 from lanewise_kernels.cpu_core import DTYPE_NAMES, on_huge_pages
 from lanewise_kernels.loss.tensors import (
     MEAN,
@@ -13,6 +12,7 @@ from lanewise_kernels.loss.tensors import (
     as_planes,
     wide_dtype,
 )
+from lanewise_kernels.native import core
 
 # Below this glibc keeps freed memory itself; from here on it maps every allocation afresh.
 REUSED_FROM_BYTES = 32 << 20
@@ -89,15 +89,15 @@ def _move_to_fast_memory(fresh: Tensor) -> None:
     if fresh.nbytes < REUSED_FROM_BYTES:
         on_huge_pages(fresh)
         return
-    storage = torch.from_numpy(_core.gradient_memory(fresh.nbytes)).untyped_storage()
+    storage = torch.from_numpy(core.gradient_memory(fresh.nbytes)).untyped_storage()
     fresh.set_(storage, 0, fresh.shape, fresh.stride())
 
 
 def _problem(
     planes: Tensor, target: Tensor, weight: Tensor | None, options: Options
-) -> _core.LossProblem:
+) -> "core.LossProblem":
     """It holds bare addresses, so the caller keeps the tensors alive."""
-    return _core.LossProblem(
+    return core.LossProblem(
         DTYPE_NAMES[planes.dtype],
         planes.shape,
         planes.data_ptr(),

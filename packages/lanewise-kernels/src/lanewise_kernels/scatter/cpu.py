@@ -5,9 +5,9 @@ from typing import Literal
 
 import torch
 
-from lanewise_kernels import _core
 from lanewise_kernels.cpu_core import DTYPE_NAMES
 from lanewise_kernels.devices import host_cpu
+from lanewise_kernels.native import core
 from lanewise_kernels.scatter.cpu_plan import ScatterCpuTuning
 
 Strategy = Literal["private_copies", "row_owners", "interleaved_slices", "sorted_segments"]
@@ -38,7 +38,7 @@ def scatter_add_(
         else:
             target = dest.contiguous()
     outer, rows, width = target.shape
-    _core.scatter_add(
+    core.scatter_add(
         DTYPE_NAMES[dest.dtype],
         (outer, rows, source.shape[1], width),
         target.data_ptr(),
