@@ -1,5 +1,6 @@
 """A pool of Dask workers. They share the store's file system, so no program crosses the network."""
 
+import asyncio
 import socket
 import time
 from collections import Counter
@@ -147,7 +148,9 @@ class DaskPool(Pool):
         if not running:
             time.sleep(POLL_SECONDS)
             return
-        with suppress(TimeoutError, self._dask.CancelledError), self._client.as_current():
+        # The two timeouts are one class only from Python 3.11.
+        quiet = suppress(TimeoutError, asyncio.TimeoutError, self._dask.CancelledError)
+        with quiet, self._client.as_current():
             self._dask.wait(running, POLL_SECONDS, "FIRST_COMPLETED")
 
     def outcome(self, slot: Slot, future: Any) -> Outcome | None:

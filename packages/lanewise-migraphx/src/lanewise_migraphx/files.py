@@ -23,8 +23,11 @@ def digest(value: object) -> str:
 
 
 def file_digest(path: Path) -> str:
+    hasher = hashlib.sha256()
     with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+        while block := file.read(1 << 20):
+            hasher.update(block)
+    return hasher.hexdigest()
 
 
 @lru_cache(1024)

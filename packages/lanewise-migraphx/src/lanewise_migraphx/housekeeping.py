@@ -3,7 +3,7 @@
 import shutil
 import time
 from collections.abc import Iterator
-from datetime import UTC, datetime
+from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +17,8 @@ _IDENTITY = {"shapes", "precision", "provider", "software", "device", "model"}
 
 
 def _homes(store: Store, model: Model | None) -> list[Path]:
-    pattern = f"models/{model.digest if model else _DIGEST}/"
-    return sorted(store.root.glob(pattern)) if store.exists else []
+    pattern = f"models/{model.digest if model else _DIGEST}"
+    return sorted(filter(Path.is_dir, store.root.glob(pattern))) if store.exists else []
 
 
 def _identity(entry: Path) -> dict[str, Any] | None:
@@ -36,7 +36,9 @@ def _describe(entry: Path, identity: dict[str, Any]) -> dict[str, Any]:
         "winner": verdict and verdict.winner,
         "summary": verdict and verdict.summary,
         "programs": sorted(path.name.rpartition("-")[0] for path in entry.glob("programs/*")),
-        "last_used": datetime.fromtimestamp(_last_used(entry), UTC).isoformat(timespec="seconds"),
+        "last_used": datetime.fromtimestamp(_last_used(entry), timezone.utc).isoformat(
+            timespec="seconds"
+        ),
         "bytes": files.folder_bytes(entry),
     }
 

@@ -18,6 +18,13 @@ from lanewise_migraphx.records import Status
 
 TASK, OUTCOME, LOG = "task.pickle", "outcome.pickle", "log"
 _POLL_SECONDS = 0.25
+# `python -P -m MODULE`, which Python 3.10 lacks: the working folder must not shadow a module.
+_START = """
+import sys
+sys.path[:] = filter(None, sys.path)
+import runpy
+runpy.run_module(sys.argv.pop(1), run_name="__main__")
+"""
 
 
 @dataclass(frozen=True)
@@ -98,7 +105,7 @@ def _wait(process: "subprocess.Popen[bytes]", alive: int, job: Job) -> bool:
 
 
 def run(job: Job) -> Outcome:
-    command = [sys.executable, "-P", "-m", "lanewise_migraphx.worker"]
+    command = [sys.executable, "-c", _START, "lanewise_migraphx.worker"]
     alive, held = os.pipe()
     try:
         with (job.folder / LOG).open("wb") as log, os.fdopen(held, "wb"):

@@ -1,7 +1,6 @@
 """A search's progress on stderr: a line for each event, and a live bar on a terminal."""
 
 import time
-from typing import Self
 
 
 class Progress:
@@ -26,7 +25,7 @@ class Progress:
         self._done = self._total = 0
         self._last_note = ""
 
-    def __enter__(self) -> Self:
+    def __enter__(self) -> "Progress":
         if not self._bar.disable:
             self._bar.start()
         return self

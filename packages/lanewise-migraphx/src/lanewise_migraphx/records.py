@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 from lanewise_migraphx.files import digest
 
@@ -56,7 +56,7 @@ class Program:
     """Why there are no files, so that every session has to compile."""
 
     @classmethod
-    def from_dict(cls, fields: dict[str, Any]) -> Self:
+    def from_dict(cls, fields: dict[str, Any]) -> "Program":
         parts = {"candidate": Candidate, "placement": Placement}
         return cls(**fields | {name: kind(**fields[name]) for name, kind in parts.items()})
 
@@ -86,7 +86,7 @@ class Trial:
     runs_to_repay: int | None = None
 
     @classmethod
-    def from_dict(cls, fields: dict[str, Any]) -> Self:
+    def from_dict(cls, fields: dict[str, Any]) -> "Trial":
         parts = {"candidate": Candidate, "placement": Placement, "latency": Latency}
         return cls(**fields | {n: kind(**fields[n]) for n, kind in parts.items() if fields[n]})
 
@@ -111,7 +111,7 @@ class Verdict:
         return next((trial for trial in self.trials if trial.candidate.name == name), None)
 
     @classmethod
-    def from_dict(cls, fields: dict[str, Any]) -> Self:
+    def from_dict(cls, fields: dict[str, Any]) -> "Verdict":
         shapes = {name: tuple(shape) for name, shape in fields["shapes"].items()}
         trials = [Trial.from_dict(trial) for trial in fields["trials"]]
         return replace(cls(**fields), shapes=shapes, trials=trials)

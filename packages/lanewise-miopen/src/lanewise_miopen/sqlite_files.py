@@ -11,8 +11,16 @@ from lanewise_miopen.report import CorruptError, DamagedError
 
 SIDE_FILES = ("-wal", "-journal", "-shm")
 
-_CORRUPT = {sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB}
-_READ_ONLY = {sqlite3.SQLITE_READONLY, sqlite3.SQLITE_CANTOPEN}
+# SQLite's result codes, which the sqlite3 module names and reports only from Python 3.11.
+_ERROR, _READONLY, _IOERR, _MALFORMED, _CANTOPEN, _CONSTRAINT, _NOTADB = 1, 8, 10, 11, 14, 19, 26
+_CODE_OF_MESSAGE = {
+    "attempt to write a readonly database": _READONLY,
+    "unable to open database file": _CANTOPEN,
+    **dict.fromkeys(("disk I/O error", "database or disk is full", "locking protocol"), _IOERR),
+    **dict.fromkeys(("database is locked", "access permission denied"), _IOERR),
+}
+_CORRUPT = {_MALFORMED, _NOTADB}
+_READ_ONLY = {_READONLY, _CANTOPEN}
 
 
 @contextmanager
@@ -23,7 +31,7 @@ def translated(path: str) -> Iterator[None]:
     except sqlite3.Error as error:
         if _code(error) in _CORRUPT:
             raise CorruptError(f"{path} is damaged ({error})") from None
-        if _code(error) in (sqlite3.SQLITE_ERROR, sqlite3.SQLITE_CONSTRAINT):
+        if _code(error) in (_ERROR, _CONSTRAINT):
             raise DamagedError(f"{path} is not laid out as MIOpen's are ({error})") from None
         raise OSError(f"{path}: {error}") from None
 
@@ -151,4 +159,8 @@ def _logs_of(path: str) -> list[str]:
 
 
 def _code(error: sqlite3.Error) -> int:
-    return int(getattr(error, "sqlite_errorcode", sqlite3.SQLITE_ERROR)) & 0xFF
+    if code := getattr(error, "sqlite_errorcode", None):
+        return int(code) & 0xFF
+    if type(error) is sqlite3.DatabaseError:  # every other failure has a subclass
+        return _MALFORMED
+    return _CODE_OF_MESSAGE.get(str(error), _ERROR)

@@ -16,10 +16,10 @@ _MOST_MISSES = 32  # differing blocks in a row, past which comparing line by lin
 # With these bytes deleted a line keeps only its punctuation, which takes few distinct shapes.
 # Checking the shapes is several times faster than checking the lines.
 _PLAIN_BYTES = bytes(set(range(0x21, 0x7F)) - set(b"=:;>"))
-_SOUND_SHAPE = re.compile(rb"=:[:> ]*+(?:;:[:> ]*+)*+(?<! )")
+_SOUND_SHAPE = re.compile(rb"=:[:> ]*(?:;:[:> ]*)*(?<! )")
 _KEY = re.compile(rb"[!-~]+")
 # A second "=ID:" is where MIOpen appended a record to a line that had been cut short.
-_ITEM = re.compile(rb"[!-9;<>-~]+:(?:[ -<>-~]|=(?!\w+:))*+")
+_ITEM = re.compile(rb"[!-9;<>-~]+:[ -<>-~]*(?:=(?!\w+:)[ -<>-~]*)*")
 # SOLVER:time,workspace,algorithm; before ROCm 5.6, ALGORITHM:solver,time,workspace,...
 _FIND_ITEM = rb"[^:;]+:(?:[^,;]+,)?(?:-?[\d.]+(?:[eE][-+]?\d+)?|inf),\d+,[^;]+"
 _FIND_LINE = re.compile(rb"[^=]+=%s(?:;%s)*;?" % (_FIND_ITEM, _FIND_ITEM))

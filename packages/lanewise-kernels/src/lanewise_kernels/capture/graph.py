@@ -4,7 +4,6 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import Self
 
 from lanewise_kernels.capture.bindings import C, Hip, address_of
 from lanewise_kernels.capture.errors import CaptureError
@@ -46,7 +45,7 @@ class Graph:
                 self._dispose()
         self._runtime.collect()
 
-    def __enter__(self) -> Self:
+    def __enter__(self) -> "Graph":
         return self
 
     def __exit__(self, *exception: object) -> None:

@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 from lanewise_kernels.capture.bindings import C, address_of
 from lanewise_kernels.capture.buffers import Allocator, Buffer
@@ -194,7 +194,7 @@ class Workspace:
                 handle.set_stream(0)
         self._runtime.collect()
 
-    def __enter__(self) -> Self:
+    def __enter__(self) -> "Workspace":
         return self
 
     def __exit__(self, *exception: object) -> None:
