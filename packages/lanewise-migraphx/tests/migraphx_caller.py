@@ -10,7 +10,7 @@ import numpy as np
 import onnxruntime
 
 import lanewise_migraphx
-from lanewise_migraphx import doctor
+from lanewise_migraphx.cli import doctor
 
 
 def run(session, shape=None):
@@ -21,7 +21,7 @@ def run(session, shape=None):
 
 def session(*arguments, other_shape=None, inline_limit=None, **options):
     if inline_limit is not None:
-        from lanewise_migraphx import graph
+        from lanewise_migraphx.model import graph
 
         graph.INLINE_LIMIT = inline_limit
     opened = lanewise_migraphx.session(*arguments, **options)

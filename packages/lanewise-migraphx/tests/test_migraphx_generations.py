@@ -9,12 +9,12 @@ from types import SimpleNamespace
 import pytest
 
 from lanewise_migraphx import ProviderError
-from lanewise_migraphx.model import identify
+from lanewise_migraphx.model.identity import identify
+from lanewise_migraphx.opening import check_precision
 from lanewise_migraphx.providers.base import Machine, Recipe
 from lanewise_migraphx.providers.migraphx import ONE_FILE, PLUGIN, MIGraphX
 from lanewise_migraphx.providers.rocm import Rocm
 from lanewise_migraphx.records import DEFAULT, EXHAUSTIVE, Placement
-from lanewise_migraphx.sessions import check_precision
 
 NAME = MIGraphX.ort_name
 # The variable that each reads for where to find a saved program, and what it must then hold.

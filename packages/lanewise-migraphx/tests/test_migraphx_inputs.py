@@ -10,8 +10,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from migraphx_samples import linear, write
 
-from lanewise_migraphx import InputError, feeds, graph, shapes
-from lanewise_migraphx.model import Input, identify
+from lanewise_migraphx import InputError
+from lanewise_migraphx.model import feeds, graph, shapes
+from lanewise_migraphx.model.description import Input
+from lanewise_migraphx.model.identity import identify
 
 IMAGE = [Input("image", "float32", ["batch", 3, None, None], None)]
 TEXT = [Input(name, "int64", ["batch", "length"], None) for name in ("ids", "mask")]

@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 
-from lanewise_migraphx import accuracy, judging, timing
 from lanewise_migraphx.records import DEFAULT, EXHAUSTIVE, Candidate, Latency, Trial
+from lanewise_migraphx.search import judging
+from lanewise_migraphx.workers import accuracy, timing
 
 NAN, INF = float("nan"), float("inf")
 

@@ -8,11 +8,12 @@ from types import SimpleNamespace
 import pytest
 from migraphx_samples import QUICK, answer, wait_for
 
-from lanewise_migraphx import InputError, StoreError, cluster, jobs, providers, tune
-from lanewise_migraphx.libraries import Device
-from lanewise_migraphx.pools import Dispatcher, LocalPool, Order
-from lanewise_migraphx.progress import Progress
+from lanewise_migraphx import InputError, StoreError, providers, tune
 from lanewise_migraphx.providers.base import Machine
+from lanewise_migraphx.providers.libraries import Device
+from lanewise_migraphx.workers import cluster, jobs
+from lanewise_migraphx.workers.pools import Dispatcher, LocalPool, Order
+from lanewise_migraphx.workers.progress import Progress
 
 
 def gpus(*devices):

@@ -14,7 +14,9 @@ import pytest
 from migraphx_samples import answer, linear, write
 
 import lanewise_migraphx
-from lanewise_migraphx import InputError, ProviderError, StoreError, environment, graph, jobs
+from lanewise_migraphx import InputError, ProviderError, StoreError, environment
+from lanewise_migraphx.model import graph
+from lanewise_migraphx.workers import jobs
 
 session = partial(lanewise_migraphx.session, provider="cpu")
 

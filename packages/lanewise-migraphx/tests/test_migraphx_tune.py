@@ -12,7 +12,7 @@ from migraphx_samples import QUICK, answer, convolution, linear, write
 
 import lanewise_migraphx
 from lanewise_migraphx import InputError, ProviderError, SessionWarning, environment
-from lanewise_migraphx.search import Search
+from lanewise_migraphx.search.trials import Search
 
 tune = partial(lanewise_migraphx.tune, **QUICK)
 session = partial(lanewise_migraphx.session, provider="cpu")
@@ -152,7 +152,7 @@ def test_exhaustive_tuning_on_the_cpu_is_the_search_and_happens_once(model, faul
     faults.set(others=SLOW, no_spinning=0.0)
     monkeypatch.setenv(environment.EXHAUSTIVE, "on")
     shorter = partial(tune, candidates=["no-spinning"])
-    monkeypatch.setattr("lanewise_migraphx.tuning.tune", shorter)
+    monkeypatch.setattr("lanewise_migraphx.search.tuning.tune", shorter)
     for _ in range(2):
         assert session(model, "1x4").lanewise.candidate == "no-spinning"
     assert faults.compiled() == ["default", "no-spinning"]

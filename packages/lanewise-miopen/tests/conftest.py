@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from lanewise_miopen import mounts, scratch
+from lanewise_miopen.disk import mounts
+from lanewise_miopen.workers import scratch
 
 NOBODY = 65534
 
@@ -57,7 +58,11 @@ def open_folder(monkeypatch):
 def unprivileged():
     """File modes do not bind root."""
     # Loaded now, since that user may be unable to read this Python's files.
-    from lanewise_miopen import kernel_db, perf_db, text_db  # noqa: F401
+    from lanewise_miopen.databases import (
+        kernel_db,  # noqa: F401
+        perf_db,  # noqa: F401
+        text_db,  # noqa: F401
+    )
 
     __import__("_md5")
 

@@ -8,8 +8,12 @@ from pathlib import Path
 
 import miopen_kit as kit
 
-from lanewise_miopen import kernel_db, perf_db, text_db  # noqa: F401  (loaded before forking)
-from lanewise_miopen.session import Session
+from lanewise_miopen.databases import (
+    kernel_db,  # noqa: F401  (loaded before forking)
+    perf_db,  # noqa: F401  (loaded before forking)
+    text_db,  # noqa: F401  (loaded before forking)
+)
+from lanewise_miopen.workers.session import Session
 
 CHANGES = {"mkdir", "rmdir", "unlink", "replace", "rename", "write", "flush", "fsync", "sendfile"}
 CHANGES |= {"execute", "executemany", "close"}

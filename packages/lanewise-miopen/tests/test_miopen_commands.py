@@ -8,7 +8,7 @@ import pytest
 from miopen_kit import FIND, KERNELS, put, put_times
 
 from lanewise_miopen.cli import main
-from lanewise_miopen.session import Session
+from lanewise_miopen.workers.session import Session
 
 
 @pytest.fixture

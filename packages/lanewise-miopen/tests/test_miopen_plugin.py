@@ -7,7 +7,7 @@ import miopen_kit as kit
 import pytest
 from miopen_kit import learned, run_pytest
 
-from lanewise_miopen import gpus
+from lanewise_miopen.pytest_plugin import gpus
 
 ROCR, HIP, CUDA = (f"{name}_VISIBLE_DEVICES" for name in ("ROCR", "HIP", "CUDA"))
 

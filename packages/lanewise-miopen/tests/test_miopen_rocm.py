@@ -12,8 +12,8 @@ from miopen_kit import CACHE, CLI, DB, launched, run, start
 
 from ci import rocm
 from lanewise_miopen import merge
-from lanewise_miopen.layout import Folder
-from lanewise_miopen.locks import miopen_lock_paths
+from lanewise_miopen.disk.layout import Folder
+from lanewise_miopen.disk.locks import miopen_lock_paths
 
 pytestmark = pytest.mark.rocm
 

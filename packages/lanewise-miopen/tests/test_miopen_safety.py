@@ -13,9 +13,11 @@ import miopen_kit as kit
 import pytest
 from miopen_kit import FIND, KERNELS, put_times, times
 
-from lanewise_miopen import files, lease, merge, text_db
-from lanewise_miopen.mounts import mount_of
-from lanewise_miopen.session import Session
+from lanewise_miopen import merge
+from lanewise_miopen.databases import text_db
+from lanewise_miopen.disk import files, lease
+from lanewise_miopen.disk.mounts import mount_of
+from lanewise_miopen.workers.session import Session
 
 
 def test_a_kill_at_any_moment_loses_nothing(tmp_path):
@@ -70,7 +72,8 @@ def test_mergers_on_several_nodes(tmp_path, store, mount, fcntl_works):
         for turn in range(5):
             kit.learn(f"{node}-{turn}", tmp_path / f"node{node}/{turn}")
         code = (
-            "import fcntl; from lanewise_miopen import merge, mounts\n"
+            "import fcntl; from lanewise_miopen import merge\n"
+            "from lanewise_miopen.disk import mounts\n"
             f"mounts.MOUNT_TABLE = {str(table)!r}\n"
             f"if not {fcntl_works}: fcntl.lockf = lambda *_: None\n"
             "print(flush=True); input()\n"

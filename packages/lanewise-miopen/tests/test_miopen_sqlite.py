@@ -7,8 +7,9 @@ import miopen_kit as kit
 import pytest
 from miopen_kit import KERNELS, PERF_SQLITE, kernels, put, put_kernels, put_tunings, sql, tunings
 
-from lanewise_miopen import kernel_db, merge
-from lanewise_miopen.session import Session
+from lanewise_miopen import merge
+from lanewise_miopen.databases import kernel_db
+from lanewise_miopen.workers.session import Session
 
 
 def test_kernels_are_united_in_both_layouts(tmp_path, store, monkeypatch):

@@ -10,8 +10,10 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from miopen_kit import FIND, PERF, put, put_times, record, times
 
-from lanewise_miopen import files, merge, text_format
-from lanewise_miopen.layout import Kind
+from lanewise_miopen import merge
+from lanewise_miopen.databases import text_format
+from lanewise_miopen.disk import files
+from lanewise_miopen.disk.layout import Kind
 
 REAL = Path(__file__).parents[4] / "shared/data/miopen"
 needs_real = pytest.mark.skipif(not REAL.exists(), reason="no real databases beside this clone")

@@ -11,8 +11,9 @@ import miopen_kit as kit
 import pytest
 from miopen_kit import CACHE, DB, FIND, kernels, put, put_kernels, put_times, times
 
-from lanewise_miopen import files, scratch
-from lanewise_miopen.session import Session, find_store
+from lanewise_miopen.disk import files
+from lanewise_miopen.workers import scratch
+from lanewise_miopen.workers.session import Session, find_store
 
 
 def started(store=None):

@@ -28,3 +28,8 @@ def listing(names: Iterable[object], most: int = 12) -> str:
     quoted = [repr(name) for name in names]
     more = f" and {len(quoted) - most} more" if len(quoted) > most else ""
     return (", ".join(quoted[:most]) or "none") + more
+
+
+def printable(text: str) -> str:
+    """Names in a model are anybody's text, and must not steer the terminal."""
+    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)

@@ -122,3 +122,11 @@ def shared(path: Path) -> Iterator[None]:
     finally:
         fcntl.flock(descriptor, fcntl.LOCK_UN)
         os.close(descriptor)
+
+
+def contents(folder: Path) -> dict[str, tuple[int, int]]:
+    """The size and time of each file in a program's folder."""
+    try:
+        return {f.name: (f.stat().st_size, f.stat().st_mtime_ns) for f in os.scandir(folder)}
+    except OSError:
+        return {}

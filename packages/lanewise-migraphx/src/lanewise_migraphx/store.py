@@ -12,13 +12,14 @@ from typing import Any
 import numpy as np
 from platformdirs import user_cache_dir
 
-from lanewise_migraphx import feeds, files
+from lanewise_migraphx import files
 from lanewise_migraphx.errors import Error, InputError, StoreError
-from lanewise_migraphx.files import path_of
-from lanewise_migraphx.model import Model, StrPath
+from lanewise_migraphx.files import contents, path_of
+from lanewise_migraphx.model import feeds
+from lanewise_migraphx.model.description import Model, StrPath
+from lanewise_migraphx.model.shapes import Shapes
 from lanewise_migraphx.providers.base import Recipe
 from lanewise_migraphx.records import DEFAULT, EXHAUSTIVE, Candidate, Program, Stack, Trial, Verdict
-from lanewise_migraphx.shapes import Shapes
 
 FORMAT = 1
 VARIABLE = "LANEWISE_MIGRAPHX_STORE"
@@ -40,14 +41,6 @@ def losers(entry: Path) -> list[Path]:
     wanted = {DEFAULT.name, EXHAUSTIVE.name, verdict.winner}
     keys = [trial.candidate.key for trial in verdict.trials if trial.candidate.name not in wanted]
     return [folder for folder in entry.glob("programs/*") if folder.name in keys]
-
-
-def contents(folder: Path) -> dict[str, tuple[int, int]]:
-    """The size and time of each file in a program's folder."""
-    try:
-        return {f.name: (f.stat().st_size, f.stat().st_mtime_ns) for f in os.scandir(folder)}
-    except OSError:
-        return {}
 
 
 class Store:
@@ -133,7 +126,7 @@ class Entry:
             self.folder / "entry.json", self._identity | {"model": str(self.model.path)}
         )
         if not self.graph.exists():
-            from lanewise_migraphx import graph
+            from lanewise_migraphx.model import graph
 
             graph.write_pinned(self.model, self.shapes, self.graph)
 

@@ -49,5 +49,5 @@ def _install(folder):
     )
 
 
-if "lanewise_migraphx.worker" in sys.orig_argv:
+if "lanewise_migraphx.workers.process" in sys.orig_argv:
     _install(Path(os.environ["STAND_IN_FAULTS"]))

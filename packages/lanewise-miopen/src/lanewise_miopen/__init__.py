@@ -4,8 +4,8 @@ The launcher starts in every rank, so the modules that it loads keep clear of th
 (``pathlib``, ``typing``, ``dataclasses``, ``subprocess``) and load each format on first use.
 """
 
-from lanewise_miopen.isolation import LateIsolationWarning, isolate
-from lanewise_miopen.merging import merge
+from lanewise_miopen.databases.merging import merge
 from lanewise_miopen.report import MergeReport
+from lanewise_miopen.workers.isolation import LateIsolationWarning, isolate
 
 __all__ = ["LateIsolationWarning", "MergeReport", "isolate", "merge"]

@@ -10,19 +10,22 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from ctypes import c_int
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from lanewise_kernels.capture import bindings
 from lanewise_kernels.capture.bindings import C
 from lanewise_kernels.capture.errors import CaptureError
 
-if TYPE_CHECKING:
-    from lanewise_kernels.capture.graph import Graph
-
 # Makes the error. One held in a local would form a cycle with its traceback, and pin buffers.
 Refusal = Callable[[], CaptureError]
 
 _runtimes: dict[str, "Runtime"] = {}
+
+
+class Recording(Protocol):
+    """A graph, as far as the memory that it uses goes."""
+
+    _needs: set[object]
 
 
 class Runtime:
@@ -33,8 +36,8 @@ class Runtime:
         self.rocblas, self.hip = bindings.bind(path)
         # Held to begin a capture, and from the check for one to the end of an allocation.
         self.lock = threading.RLock()
-        self.recording: dict[int, Graph] = {}
-        self.graphs: weakref.WeakSet[Graph] = weakref.WeakSet()
+        self.recording: dict[int, Recording] = {}
+        self.graphs: weakref.WeakSet[Recording] = weakref.WeakSet()
         # The null stream answers for every blocking stream, even one that nobody has named.
         self._watched = Counter({0: 1})
         self._disposals: deque[Callable[[], None]] = deque()

@@ -8,10 +8,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from lanewise_migraphx import libraries
 from lanewise_migraphx.errors import InputError, ProviderError
-from lanewise_migraphx.libraries import Device
-from lanewise_migraphx.model import Model
+from lanewise_migraphx.model.description import Model
+from lanewise_migraphx.providers import libraries
+from lanewise_migraphx.providers.libraries import Device
 from lanewise_migraphx.records import Candidate, Placement, Stack
 
 Session = Any  # onnxruntime is imported only when needed, and has no type information

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from lanewise_migraphx.files import digest, path_of
-from lanewise_migraphx.libraries import Device
-from lanewise_migraphx.model import Model
+from lanewise_migraphx.model.description import Model
 from lanewise_migraphx.providers.base import CPU, Machine, Provider, Recipe, Session, runtime, wheel
+from lanewise_migraphx.providers.libraries import Device
 from lanewise_migraphx.records import DEFAULT, Candidate
 
 _OPTIMISED = "optimised.onnx"

@@ -13,7 +13,7 @@ from typing import Any
 
 from lanewise_migraphx import environment
 from lanewise_migraphx.errors import ProviderError, listing
-from lanewise_migraphx.model import Model
+from lanewise_migraphx.model.description import Model
 from lanewise_migraphx.providers.base import GpuProvider, Machine, Recipe, Session, runtime
 from lanewise_migraphx.records import DEFAULT, EXHAUSTIVE, Candidate, Placement
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from lanewise_migraphx import environment
-from lanewise_migraphx.model import Model
+from lanewise_migraphx.model.description import Model
 from lanewise_migraphx.providers.base import GpuProvider, Machine, Recipe, Session
 from lanewise_migraphx.records import DEFAULT, EXHAUSTIVE, Candidate, Placement
 

@@ -1,0 +1,1 @@
+"""Trying candidates, judging them, and reporting the verdict."""

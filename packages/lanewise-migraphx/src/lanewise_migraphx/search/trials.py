@@ -1,0 +1,222 @@
+"""The search for one set of shapes at one precision, as a series of orders for a pool."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+from lanewise_migraphx import files
+from lanewise_migraphx.errors import InputError, ProviderError
+from lanewise_migraphx.model import feeds
+from lanewise_migraphx.model.feeds import Feeds
+from lanewise_migraphx.model.shapes import describe
+from lanewise_migraphx.providers.base import Recipe
+from lanewise_migraphx.records import DEFAULT, OWN_PRECISION, Candidate, Program, Trial, Verdict
+from lanewise_migraphx.search import judging
+from lanewise_migraphx.store import Entry, losers
+from lanewise_migraphx.workers import jobs, tasks, timing
+from lanewise_migraphx.workers.accuracy import TOLERANCES
+from lanewise_migraphx.workers.jobs import Outcome
+from lanewise_migraphx.workers.pools import Finish, Order
+
+UNFINISHED = ("skipped", "lost")
+_BUSY = 0.2
+
+
+@dataclass(frozen=True)
+class Settings:
+    candidates: list[Candidate]
+    timeout: float
+    measure: float
+    tolerance: float | None
+    seed: int
+    fresh: bool
+
+
+class Search:
+    def __init__(
+        self, entry: Entry, given: Feeds | None, settings: Settings, scratch: Path, label: str
+    ) -> None:
+        self.entry, self.given, self.settings, self.label = entry, given, settings, label
+        precisions = {entry.model.precision, entry.precision} - {OWN_PRECISION}
+        self.tolerance = settings.tolerance or max(TOLERANCES[name] for name in precisions)
+        # A trial stands for as long as it would be checked in the same way.
+        sample = feeds.fingerprint(given) if given else settings.seed
+        self._conditions = files.digest([sample, self.tolerance])
+        self._judged_under = files.digest([self._conditions, float(settings.measure)])
+        self._sample = scratch / f"{entry.folder.name}.pickle"
+        self._trials: dict[str, Trial] = {}
+        self._race: timing.Race | None = None
+        self._final_fault: str | None = None
+        self.verdict = None if settings.fresh else self._standing_verdict()
+        self._candidates = settings.candidates
+        if not (self.verdict or settings.fresh):
+            self._resume()
+
+    def _earlier(self, candidate: Candidate) -> Trial | None:
+        return self.entry.trial(candidate, self._conditions, self.settings.timeout)
+
+    def _standing_verdict(self) -> Verdict | None:
+        verdict = self.entry.verdict_under(self._judged_under)
+        if not (verdict and verdict.complete):
+            return None
+        winner = verdict.trial(verdict.winner)
+        tried = [trial.candidate for trial in verdict.trials]
+        answered = all(c in tried and self._earlier(c) for c in self.settings.candidates)
+        return verdict if answered and winner and self.entry.program(winner.candidate) else None
+
+    def _resume(self) -> None:
+        verdict = self.entry.verdict()
+        # The reigning winner defends its place, even in a search that did not name it.
+        if verdict and (winner := verdict.trial(verdict.winner)):
+            names = [candidate.name for candidate in self._candidates]
+            self._candidates = self._candidates + [winner.candidate] * (verdict.winner not in names)
+        for candidate in self._candidates:
+            trial = self._earlier(candidate)
+            if trial and (trial.status != "ok" or self.entry.program(candidate)):
+                self._trials[candidate.name] = trial
+        # Where nothing passed the machine may have been at fault, and a repeat is a retry.
+        if len(self._trials) == len(self._candidates) and not judging.finalists(self.trials):
+            self._trials.clear()
+
+    @property
+    def trials(self) -> list[Trial]:
+        return [self._trials[c.name] for c in self._candidates if c.name in self._trials]
+
+    @property
+    def pending(self) -> list[Candidate]:
+        return [candidate for candidate in self._candidates if candidate.name not in self._trials]
+
+    def _order(self, name: str, task: tasks.Task, finish: Finish) -> Order:
+        directory, timeout = self.entry.graph.parent, self.settings.timeout
+        return Order(f"{self.label}{name}", task, directory, timeout, finish)
+
+    def reference(self) -> Order:
+        entry = self.entry
+        entry.prepare()
+        task = tasks.Reference(
+            entry.graph, entry.model.inputs, entry.shapes, self.given, self.settings.seed
+        )
+        return self._order("reference", task, self._finish_reference)
+
+    def _finish_reference(self, outcome: Outcome, folder: Path) -> str:
+        if outcome.status != "ok":
+            kind = InputError if outcome.status == "failed" else ProviderError
+            raise kind(f"{self.entry.model.path} ({describe(self.entry.shapes)}): {outcome.detail}")
+        (folder / tasks.SAMPLE).rename(self._sample)
+        if outcome.value:
+            self.entry.keep_warm_up_feeds(outcome.value)
+        return "ok"
+
+    def _not_kept(self) -> str | None:
+        program = self.entry.program(DEFAULT)
+        return program.not_kept if program else None
+
+    def attempts(self, candidates: Iterable[Candidate]) -> Iterator[Order | Trial]:
+        """An order for each candidate, or at once the trial of one that could never be used."""
+        for candidate in candidates:
+            if candidate.switches and self._not_kept():
+                reason = "its switches reach a session only through a stored program"
+                yield self._record(Trial(candidate, "unusable", reason))
+                continue
+            stored = None if self.settings.fresh else self.entry.program(candidate)
+            if stored and not stored.not_kept:
+                recipe = self.entry.recipe(stored)
+            else:
+                stored = None
+                recipe = Recipe(self.entry.graph, candidate, self.entry.precision, None)
+            seconds = self.settings.measure / 4
+            task = tasks.Try(
+                self.entry.stack, recipe, stored, self._sample, self.tolerance, seconds
+            )
+            order = self._order(candidate.name, task, partial(self._finish_trial, candidate))
+            yield replace(order, variables=candidate.switches)
+
+    def _record(self, trial: Trial) -> Trial:
+        self._trials[trial.candidate.name] = trial
+        if trial.status not in UNFINISHED:
+            self.entry.record_trial(trial, self._conditions, self.settings.timeout)
+        return trial
+
+    def _finish_trial(self, candidate: Candidate, outcome: Outcome, folder: Path) -> str:
+        if outcome.status == "unplaced":
+            raise ProviderError(outcome.detail)
+        if outcome.status == "ok":
+            trial = self._publish(outcome.value, folder / tasks.DRAFT)
+        else:
+            trial = Trial(candidate, outcome.status, outcome.detail)
+        if trial.status in ("failed", "crashed", "timeout"):
+            log = self.entry.keep_log(candidate, folder / jobs.LOG)
+            trial = replace(trial, detail=f"{trial.detail} (log: {log})")
+        self._record(trial)
+        return f"ok, {trial.latency.p50_ms:.4g} ms" if trial.latency else trial.status
+
+    def _publish(self, result: tuple[Trial, Program], draft: Path) -> Trial:
+        trial, program = result
+        if trial.status != "ok" or not draft.exists():
+            return trial
+        if program.not_kept and program.candidate.switches:
+            return Trial(program.candidate, "unusable", program.not_kept)
+        with files.locked(self.entry.lock_path(program.candidate.key)):
+            self.entry.publish(program, draft)
+        return trial
+
+    def final(self) -> Order | None:
+        programs = [self.entry.program(trial.candidate) for trial in judging.finalists(self.trials)]
+        if len(programs) < 2:
+            return None
+        recipes = [self.entry.recipe(program) for program in programs if program]
+        if len(recipes) < len(programs):
+            self._final_fault = "a program was removed from the store"
+            return None
+        recipes.append(recipes[0])
+        task = tasks.Final(self.entry.stack, recipes, self._sample, self.settings.measure)
+        order = self._order("final", task, self._finish_final)
+        return replace(order, timeout=order.timeout * len(recipes))
+
+    def _finish_final(self, outcome: Outcome, folder: Path) -> str:
+        self._race, self._final_fault = outcome.value, outcome.detail
+        return outcome.status
+
+    def _unbeaten_winner(self) -> str | None:
+        """A stored winner that this search was cut off before judging."""
+        stored = self.entry.verdict()
+        trial = self._trials.get(stored.winner or "") if stored else None
+        if trial is None or trial.candidate == DEFAULT:
+            return None
+        unjudged = trial.status in UNFINISHED or (trial.status == "ok" and self._final_fault)
+        return trial.candidate.name if unjudged else None
+
+    def conclude(self) -> Verdict:
+        decision = judging.decide(self.trials, self._race.rounds if self._race else None)
+        summary = decision.summary
+        if self._race and self._race.other_load > _BUSY:
+            summary += (
+                f" Other processes took {self._race.other_load:.0%} of the CPU during the final, "
+                "so an idle machine may judge differently."
+            )
+        if self._final_fault:
+            summary += f" The final did not finish: {self._final_fault}."
+        if left := sum(trial.status in UNFINISHED for trial in self.trials):
+            summary += f" {left} of {len(self.trials)} trials did not run; tune again to resume."
+        if unbeaten := self._unbeaten_winner():
+            summary += f" Until then, the earlier winner {unbeaten} stays in the store."
+        self.verdict = Verdict(
+            self.entry.shapes,
+            self.entry.precision,
+            decision.winner,
+            summary,
+            not (left or self._final_fault),
+            "given" if self.given else "seeded",
+            self.tolerance,
+            decision.noise,
+            self._not_kept(),
+            decision.trials,
+        )
+        if not unbeaten:
+            self.entry.record_verdict(self.verdict, self._judged_under)
+        # A search that may yet go on needs its programs for another final.
+        if self.verdict.complete and all(trial.status != "timeout" for trial in self.trials):
+            for folder in losers(self.entry.folder):
+                self.entry.discard(folder)
+        return self.verdict

@@ -1,0 +1,1 @@
+"""MIOpen's file formats, and the rules for merging them."""

@@ -1,0 +1,1 @@
+"""Folders, locks and file operations that a kill cannot leave half done."""

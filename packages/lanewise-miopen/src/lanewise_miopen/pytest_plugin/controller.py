@@ -1,0 +1,126 @@
+"""Isolating pytest-xdist's workers from the controller, which outlives their crashes."""
+
+import os
+from collections import Counter
+from typing import Any
+
+import pytest
+
+from lanewise_miopen.pytest_plugin import gpus
+from lanewise_miopen.report import count, printable
+from lanewise_miopen.workers import settings
+from lanewise_miopen.workers.isolation import ISOLATED_VARIABLE
+from lanewise_miopen.workers.session import Session, merge_back
+from lanewise_miopen.workers.worker import Worker
+
+# Runs in a worker before pytest is imported there, so before any plugin or conftest.
+_PREPARE_WORKER = f"""
+import fcntl, os
+variables, folder = channel.receive()
+os.environb.update(variables)
+if folder:
+    os.environ[{ISOLATED_VARIABLE!r}] = str(os.getpid())
+    fcntl.flock(os.open(folder, os.O_RDONLY), fcntl.LOCK_SH)
+"""
+
+
+class Controller:
+    def __init__(self, config: pytest.Config) -> None:
+        self._session = None
+        if not config.getoption("no_miopen_isolation"):
+            try:
+                self._session = Session(config.getoption("miopen_store"))
+            except ValueError as error:
+                raise pytest.UsageError(
+                    f"miopen: {error} (--no-miopen-isolation turns the plugin off)"
+                ) from None
+        self._workers: dict[str, Worker] = {}
+        self._notes: list[str] = []
+        self._pinnings = gpus.pinnings(os.environ) if config.getoption("miopen_pin_gpus") else []
+        self._gpu_of: dict[str, int] = {}
+        if config.getoption("miopen_pin_gpus") and not self._pinnings:
+            self._notes.append("--miopen-pin-gpus found no visible GPU, so no worker was pinned")
+        if _store_was_taken_for_tests(config):
+            self._notes.append(
+                "pytest chose its rootdir by the store's path, and found no configuration there; "
+                "write --miopen-store=DIR, with the equals sign"
+            )
+
+    def pytest_report_header(self) -> list[str]:
+        lines = []
+        if self._session:
+            lines.append(f"miopen: a private cache per worker, store {self._session.store}")
+        if self._pinnings:
+            lines.append(f"miopen: workers pinned over {count(len(self._pinnings), 'GPU')}")
+        return list(map(printable, lines))
+
+    def pytest_xdist_newgateway(self, gateway: Any) -> None:
+        if not gateway.spec.popen or gateway.spec.via:
+            if self._session or self._pinnings:
+                self._notes.append(
+                    "remote workers are not isolated; call lanewise_miopen.isolate() in conftest.py"
+                )
+            return
+        variables = self._pin(gateway.id)
+        worker = self._session.add_worker() if self._session else None
+        if worker:
+            self._workers[gateway.id] = worker
+            variables |= worker.own.environment
+        if variables:
+            channel = gateway.remote_exec(_PREPARE_WORKER)
+            encoded = {os.fsencode(name): os.fsencode(value) for name, value in variables.items()}
+            channel.send((encoded, worker and os.fsencode(worker.path)))
+            channel.waitclose()
+
+    def pytest_testnodedown(self, node: Any, error: object) -> None:
+        if error:  # only then, so that the order in which others finish decides nothing
+            self._gpu_of.pop(node.gateway.id, None)
+        worker = self._workers.get(node.gateway.id)
+        if not (worker and self._session):
+            return
+        if error:  # now, so that its replacement starts with what it had learned
+            merge_back([worker], self._session.report, self._session.notes, outdated=True)
+        for name, value in getattr(node, "workeroutput", {}).get("miopen", {}).items():
+            if value != worker.own.environment[name]:
+                self._notes.append(
+                    f"the suite changed {name}; what MIOpen wrote elsewhere is not merged"
+                )
+
+    @pytest.hookimpl(trylast=True)  # after xdist has stopped the workers
+    def pytest_sessionfinish(self) -> None:
+        if self._session:
+            self._session.finish()
+
+    def pytest_unconfigure(self) -> None:
+        self.pytest_sessionfinish()  # which pytest skips if starting the workers failed
+
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        if session := self._session:
+            workers = count(len(self._workers), "worker")
+            if session.recovered:
+                workers += f", and {session.recovered} left by an earlier run"
+            terminalreporter.write_line(f"miopen: {workers}: {session.report}")
+            self._notes += session.take_messages()
+        for note in dict.fromkeys(self._notes):
+            terminalreporter.write_line(f"miopen: {printable(note)}", yellow=True)
+
+    def _pin(self, worker_id: str) -> dict[str, str]:
+        """The least used GPU, so that a replacement takes over from the worker that died."""
+        if not self._pinnings:
+            return {}
+        load = Counter(self._gpu_of.values())
+        gpu = self._gpu_of[worker_id] = min(range(len(self._pinnings)), key=load.__getitem__)
+        variables = dict(self._pinnings[gpu])
+        if settings.is_on("PYTORCH_TUNABLEOP_ENABLED"):
+            # TunableOp names its file after the device's number, which is now 0 for all.
+            name = os.environ.get("PYTORCH_TUNABLEOP_FILENAME") or "tunableop_results.csv"
+            stem, ending = os.path.splitext(name)
+            variables["PYTORCH_TUNABLEOP_FILENAME"] = f"{stem}_{worker_id}_{ending}"
+        return variables
+
+
+def _store_was_taken_for_tests(config: pytest.Config) -> bool:
+    """pytest picks its rootdir before it knows plugins' options, from any path that it is given."""
+    invocation = config.invocation_params
+    moved = config.inipath is None and not config.rootpath.is_relative_to(invocation.dir)
+    return moved and "--miopen-store" in invocation.args

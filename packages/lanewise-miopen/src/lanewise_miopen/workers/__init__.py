@@ -1,0 +1,1 @@
+"""A job's private folders, from seeding them to merging them back."""

@@ -1,0 +1,63 @@
+"""Isolating the calling process."""
+
+import _thread
+import atexit
+import os
+import sys
+import warnings
+
+from lanewise_miopen.disk.layout import Store, StrPath
+from lanewise_miopen.report import tell
+from lanewise_miopen.workers import versions
+from lanewise_miopen.workers.session import Session
+
+# The pytest plugin sets this to the id of an xdist worker that it has isolated.
+ISOLATED_VARIABLE = "LANEWISE_MIOPEN_ISOLATED_PID"
+
+_sessions: dict[int, Session] = {}  # by process id, since a forked child inherits them
+_threads = _thread.RLock()
+
+
+class LateIsolationWarning(RuntimeWarning):
+    """``isolate()`` was called when MIOpen's folders may already have been fixed."""
+
+
+def isolate(store: StrPath | None = None) -> None:
+    """Give this process private MIOpen folders, seeded from the store and merged back at exit.
+
+    ``store`` is one folder for both databases and kernels; by default the store is where MIOpen
+    would have written. MIOpen fixes its paths at first use, so call this before importing a
+    framework. Only a process's first call acts.
+    """
+    with _threads:
+        if os.environ.get(ISOLATED_VARIABLE) == str(os.getpid()):
+            return
+        if earlier := _sessions.get(os.getpid()):
+            if store is not None and str(Store.locate(store)) != str(earlier.store):
+                message = f"this process is already isolated, and its store stays {earlier.store}"
+                warnings.warn(message, LateIsolationWarning, stacklevel=2)
+            return
+        if versions.loaded_library():
+            warnings.warn(
+                "MIOpen is already loaded, and keeps its old folders if it has been used; "
+                "call isolate() before importing the framework, or use `lanewise-miopen run`",
+                LateIsolationWarning,
+                stacklevel=2,
+            )
+        session = _sessions[os.getpid()] = Session(store)
+        if worker := session.add_worker():
+            os.environ.update(worker.own.environment)
+        tell(*session.take_messages())
+        atexit.register(_finish)
+        # A child forked by multiprocessing leaves through os._exit, and runs only these.
+        if "multiprocessing.util" in sys.modules:
+            import multiprocessing.util
+
+            if multiprocessing.parent_process():
+                multiprocessing.util.Finalize(None, _finish, exitpriority=-100)
+
+
+def _finish() -> None:
+    if session := _sessions.get(os.getpid()):
+        session.finish()
+        tell(*session.take_messages())

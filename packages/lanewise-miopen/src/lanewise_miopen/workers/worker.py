@@ -1,0 +1,201 @@
+"""One worker's folder: seeded from the store, written by MIOpen, and read for what changed."""
+
+import json
+import os
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+
+from lanewise_miopen.databases.formats import format_of
+from lanewise_miopen.databases.three_way import Source
+from lanewise_miopen.disk import files, locks
+from lanewise_miopen.disk.layout import (
+    TEXT_KINDS,
+    Folder,
+    Kind,
+    Store,
+    temp_dir,
+    version_of,
+)
+from lanewise_miopen.report import DamagedError, explain
+from lanewise_miopen.workers import scratch, versions
+
+FORMAT = 1
+MANIFEST = "manifest.json"
+_MARKER = "lanewise-seeded"
+
+
+class NewerFormatError(ValueError):
+    """A later release made this folder, and only such a release may touch it."""
+
+
+class Worker:
+    """``db`` and ``cache`` are MIOpen's; ``seed`` and the manifest are for merging them back."""
+
+    def __init__(self, path: str, claim: int | None, store: Store, kept: frozenset[Kind]) -> None:
+        self.path = path
+        self.claim = claim
+        self.store = store
+        self.kept = kept
+        self.own = Store(os.path.join(path, "db"), os.path.join(path, "cache"))
+        self.seeds = Folder(os.path.join(path, "seed"))
+        self.temp = temp_dir()
+        self.version: str | None = None
+        """The version whose kernels also stand in for those of a MIOpen with a flat cache."""
+
+    @classmethod
+    def create(cls, root: str, store: Store, kept: frozenset[Kind], notes: list[str]) -> "Worker":
+        worker = cls(*scratch.new_folder(root), store, kept)
+        try:
+            for folder in (*worker.own.folders, worker.seeds):
+                os.mkdir(folder.path, 0o700)
+            for source, destination in zip(store.folders, worker.own.folders, strict=True):
+                try:
+                    worker._seed(source, destination, notes)
+                except OSError as error:
+                    notes.append(f"starting without what is in {source.path}: {explain(error)}")
+            worker._write_manifest()  # last, so a folder without one holds nothing of value
+        except BaseException:
+            worker.remove()
+            raise
+        return worker
+
+    @classmethod
+    def load(cls, path: str, claim: int | None = None) -> "Worker":
+        manifest = os.path.join(path, MANIFEST)
+        try:
+            fields = json.loads(files.read(manifest))
+            if fields["format"] > FORMAT:
+                raise NewerFormatError(
+                    f"{path} is from a newer lanewise-miopen; upgrade to merge it"
+                )
+            store = Store(fields["db"], fields["cache"], versioned=fields["versioned"])
+            worker = cls(path, claim, store, frozenset(map(Kind, fields["kept"])))
+            worker.temp, worker.version = fields["temp"], fields["version"]
+        except NewerFormatError:
+            raise
+        except (ValueError, KeyError, TypeError):
+            raise DamagedError(f"{manifest} is damaged") from None
+        return worker
+
+    def changes(self, folder: Folder, *, outdated: bool) -> Iterator[tuple[str, Kind, Source]]:
+        """The files of ``db`` or ``cache`` that may have changed, and their names in the store."""
+        for name, kind in folder.databases().items():
+            if kind not in self.kept or self._is_alias(folder / name):
+                continue
+            seed = self.seeds / name if os.path.exists(self.seeds / name) else None
+            target = name
+            if self.store.versioned and folder is self.own.cache:
+                target = self._versioned_name(name)
+                if target != name and not version_of(name):
+                    seed = None  # kernels that were kept with no version move to theirs
+            if seed and self._is_untouched(folder, name):
+                continue
+            may_delete = not outdated and not self._was_emptied()
+            yield (
+                target,
+                kind,
+                Source(folder, name, seed, private=True, may_delete=may_delete, outdated=outdated),
+            )
+
+    def version_that_ran(self) -> str | None:
+        """MIOpen puts its version in the names of the text databases that it writes."""
+        written = {
+            version_of(name)
+            for name, kind in self.own.db.databases().items()
+            if kind in TEXT_KINDS and not self._is_untouched(self.own.db, name)
+        }
+        return written.pop() if len(written) == 1 else None
+
+    def release(self) -> None:
+        if self.claim is not None:
+            os.close(self.claim)
+            self.claim = None
+
+    def remove(self) -> None:
+        try:
+            locks.remove_miopen_locks(self.own.db.path, self.temp)
+            files.remove(os.path.join(self.path, MANIFEST))
+            with suppress(OSError):  # the next run removes what is left
+                files.remove_tree(self.path)
+        finally:
+            self.release()
+
+    def _seed(self, source: Folder, destination: Folder, notes: list[str]) -> None:
+        databases = source.databases()
+        if not databases:
+            return
+        named = versions.named_version() if source is self.store.cache else None
+        a_minute_ago = int(time.time()) - 60
+        with locks.store_lock(source, write=False):
+            for name, kind in databases.items():
+                if named and version_of(name) not in (None, named):
+                    continue
+                copy, record = destination / name, self.seeds / name
+                for path in (copy, record):
+                    os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
+                try:
+                    damage = format_of(kind).seed(source, name, copy, record)
+                    notes += [f"{line}; `lanewise-miopen prune` takes them out" for line in damage]
+                    # Backdated, so that any write shows, however coarse the filesystem's clock.
+                    for path in filter(os.path.exists, (copy, record)):
+                        os.utime(path, (a_minute_ago, a_minute_ago))
+                except (OSError, DamagedError) as error:
+                    files.remove(copy)
+                    files.remove(record)
+                    notes.append(f"starting without {name}: {explain(error)}")
+        if source is self.store.db:
+            files.write(destination / _MARKER, b"")
+        elif self.store.versioned:
+            self._add_flat_aliases()
+
+    def _add_flat_aliases(self) -> None:
+        self.version = versions.expected_version(self.store, os.path.dirname(self.path))
+        for name in self.own.cache.databases():
+            if self.version and version_of(name) == self.version:
+                alias = self.own.cache / name.partition("/")[2]
+                os.makedirs(os.path.dirname(alias), 0o700, exist_ok=True)
+                files.remove(alias)
+                os.symlink(self.own.cache / name, alias)
+
+    def _is_alias(self, path: str) -> bool:
+        return os.path.islink(path) and os.readlink(path).startswith(self.own.cache.path)
+
+    def _versioned_name(self, name: str) -> str:
+        version = version_of(name)
+        if version is None:
+            version = self.version_that_ran() or self.version
+            version = version or versions.expected_version(self.store, os.path.dirname(self.path))
+            # A MIOpen that made the version's folder itself never saw the flat file.
+            if version and not os.path.exists(self.own.cache / f"{version}/{name}"):
+                return f"{version}/{name}"
+            return name
+        flat = name.partition("/")[2]
+        if version == self.version and self._is_alias(self.own.cache / flat):
+            return f"{self.version_that_ran() or version}/{flat}"
+        return name
+
+    def _is_untouched(self, folder: Folder, name: str) -> bool:
+        """A warm run changes nothing, and then need not queue for the store's lock."""
+        log = folder / f"{name}-wal"
+        with suppress(OSError):
+            same_time = os.path.getmtime(folder / name) == os.path.getmtime(self.seeds / name)
+            return same_time and not (os.path.exists(log) and os.path.getsize(log))
+        return False
+
+    def _was_emptied(self) -> bool:
+        """Many job scripts wipe MIOpen's folder, which must not read as deleting every record."""
+        return not os.path.exists(self.own.db / _MARKER)
+
+    def _write_manifest(self) -> None:
+        db = self.store.db
+        fields = {
+            "format": FORMAT,
+            "db": db.spelling if os.path.isabs(db.spelling) else db.path,
+            "cache": self.store.cache.path,
+            "versioned": self.store.versioned,
+            "kept": sorted(kind.value for kind in self.kept),
+            "temp": self.temp,
+            "version": self.version,
+        }
+        files.replace(os.path.join(self.path, MANIFEST), json.dumps(fields).encode(), durable=False)
