@@ -3,6 +3,9 @@
 //
 // It follows HIP's rules for what a stream capture forbids, and keeps the tallies that
 // hipStandInCount() returns. A graph remembers the allocations that its kernels were passed.
+//
+// It is HIP 6, which refuses a destroyed stream, unless HIP_STAND_IN_MAJOR=7 is set. HIP 7 follows
+// the dangling pointer, for which this aborts.
 
 #include <cxxabi.h>
 #include <hip/hip_runtime_api.h>
@@ -10,6 +13,7 @@
 
 #include <chrono>
 #include <cstdio>
+#include <cstdlib>
 #include <cstring>
 #include <functional>
 #include <map>
@@ -26,6 +30,7 @@ struct ihipGraph {
 struct hipGraphExec : ihipGraph {};
 struct ihipEvent_t {
   std::chrono::steady_clock::time_point recorded;
+  hipStream_t stream = nullptr;
 };
 
 namespace {
@@ -65,23 +70,62 @@ hipError_t give(T* out, U value) {
   return hipSuccess;
 }
 
-// Counts a blocking call, and refuses it if it breaks a capture, which it then invalidates.
-hipError_t blocking(const std::string& kind) {
+int major_version() {
+  const char* major = std::getenv("HIP_STAND_IN_MAJOR");
+  return major ? std::atoi(major) : HIP_VERSION_MAJOR;
+}
+
+bool is_destroyed(hipStream_t stream) {
   LOCKED;
-  ++device.counts[kind];
-  if (!device.captures.empty()) ++device.counts[kind + "_in_capture"];
+  if (device.streams.count(stream)) return false;
+  if (major_version() < 7) return true;
+  std::fprintf(stderr, "HIP stand-in: HIP 7 would crash on the destroyed stream %p\n", stream);
+  std::abort();
+}
+#define VALID(stream) \
+  if (is_destroyed(stream)) return hipErrorContextIsDestroyed
+
+// Which captures a call invalidates. Each rule is one of HIP's own checks.
+using Rule = std::function<bool(hipStream_t, const Capture&)>;
+
+bool every_capture(hipStream_t, const Capture&) { return true; }
+
+bool is_this_threads(const Capture& capture) {
+  return capture.thread == std::this_thread::get_id() &&
+         capture.mode != hipStreamCaptureModeRelaxed;
+}
+
+bool unless_relaxed(hipStream_t, const Capture& capture) {
+  bool both_global = capture.mode == hipStreamCaptureModeGlobal && thread_mode == capture.mode;
+  return both_global || (is_this_threads(capture) && thread_mode != hipStreamCaptureModeRelaxed);
+}
+
+Rule by_looking_at(hipStream_t asked) {
+  return [asked](hipStream_t stream, const Capture& capture) {
+    if (!asked || device.captures.count(asked)) return stream == asked;
+    return thread_mode != hipStreamCaptureModeRelaxed &&
+           (capture.mode == hipStreamCaptureModeGlobal || is_this_threads(capture));
+  };
+}
+
+hipError_t invalidate(const Rule& breaks) {
+  LOCKED;
   hipError_t status = hipSuccess;
   for (auto& [stream, capture] : device.captures) {
-    bool ours = capture.thread == std::this_thread::get_id();
-    bool both_global = capture.mode == hipStreamCaptureModeGlobal && thread_mode == capture.mode;
-    bool relaxed =
-        capture.mode == hipStreamCaptureModeRelaxed || thread_mode == hipStreamCaptureModeRelaxed;
-    if (both_global || (ours && !relaxed)) {
+    if (breaks(stream, capture)) {
       capture.invalidated = true;
       status = hipErrorStreamCaptureUnsupported;
     }
   }
   return status;
+}
+
+// Counts a blocking call, and refuses it if it breaks a capture.
+hipError_t blocking(const std::string& kind, const Rule& breaks) {
+  LOCKED;
+  ++device.counts[kind];
+  if (!device.captures.empty()) ++device.counts[kind + "_in_capture"];
+  return invalidate(breaks);
 }
 
 hipError_t allocate(void** out, size_t size) {
@@ -113,6 +157,7 @@ hipError_t release(void* memory) {
 }
 
 hipError_t enqueue(hipStream_t stream, std::function<void()> work) {
+  VALID(stream);
   {
     LOCKED;
     if (auto found = device.captures.find(stream); found != device.captures.end()) {
@@ -159,7 +204,9 @@ long hipStandInCount(const char* name) {
 hipError_t hipGetDeviceCount(int* count) { return give(count, 1); }
 hipError_t hipGetDevice(int* id) { return give(id, 0); }
 hipError_t hipSetDevice(int id) { return id == 0 ? hipSuccess : hipErrorInvalidDevice; }
-hipError_t hipRuntimeGetVersion(int* version) { return give(version, HIP_VERSION); }
+hipError_t hipRuntimeGetVersion(int* version) {
+  return give(version, major_version() * 10'000'000 + HIP_VERSION % 10'000'000);
+}
 hipError_t hipGetLastError() { return hipSuccess; }
 hipError_t hipPeekAtLastError() { return hipSuccess; }
 const char* hipGetErrorString(hipError_t) { return "an error in the HIP stand-in"; }
@@ -181,17 +228,23 @@ hipError_t hipGetDevicePropertiesR0600(hipDeviceProp_tR0600* properties, int) {
 }
 
 hipError_t hipMalloc(void** out, size_t size) {
-  hipError_t status = blocking("malloc");
+  hipError_t status = blocking("malloc", unless_relaxed);
   return status ? status : allocate(out, size);
 }
 hipError_t hipFree(void* memory) {
-  hipError_t status = blocking("free");
+  LOCKED;
+  hipError_t status = blocking("free", unless_relaxed);
+  device.counts["sync"] += memory && !status;  // It waits for every stream.
   return status ? status : release(memory);
 }
 hipError_t hipHostMalloc(void** out, size_t size, unsigned) { return hipMalloc(out, size); }
 hipError_t hipHostFree(void* memory) { return hipFree(memory); }
-hipError_t hipMallocAsync(void** out, size_t size, hipStream_t) { return allocate(out, size); }
+hipError_t hipMallocAsync(void** out, size_t size, hipStream_t stream) {
+  VALID(stream);
+  return allocate(out, size);
+}
 hipError_t hipFreeAsync(void* memory, hipStream_t stream) {
+  VALID(stream);
   LOCKED;
   return device.captures.count(stream) ? hipSuccess : release(memory);  // The graph owns it.
 }
@@ -199,7 +252,7 @@ hipError_t hipDeviceGetDefaultMemPool(hipMemPool_t* pool, int) { return give(poo
 hipError_t hipMemPoolTrimTo(hipMemPool_t, size_t) { return hipSuccess; }
 
 hipError_t hipMemcpy(void* to, const void* from, size_t size, hipMemcpyKind) {
-  hipError_t status = blocking("sync");
+  hipError_t status = blocking("sync", every_capture);
   if (!status) std::memmove(to, from, size);
   return status;
 }
@@ -226,24 +279,44 @@ hipError_t hipStreamCreateWithFlags(hipStream_t* stream, unsigned flags) {
 }
 hipError_t hipStreamDestroy(hipStream_t stream) {
   LOCKED;
-  return stream && device.streams.erase(stream) ? hipSuccess : hipErrorContextIsDestroyed;
+  if (!stream) return hipErrorInvalidHandle;
+  VALID(stream);
+  device.captures.erase(stream);
+  return device.streams.erase(stream), hipSuccess;
 }
-hipError_t hipStreamQuery(hipStream_t) { return hipSuccess; }
-hipError_t hipStreamWaitEvent(hipStream_t, hipEvent_t, unsigned) {
+// From HIP 7.1, where it still validates its stream.
+hipError_t hipStreamGetId(hipStream_t stream, unsigned long long* id) {
+  LOCKED;
+  if (!device.streams.count(stream)) return hipErrorInvalidResourceHandle;
+  return give(id, reinterpret_cast<unsigned long long>(stream));
+}
+hipError_t hipStreamQuery(hipStream_t stream) {
+  VALID(stream);
+  return invalidate(by_looking_at(stream));
+}
+hipError_t hipStreamWaitEvent(hipStream_t stream, hipEvent_t, unsigned) {
+  VALID(stream);
   LOCKED;
   return ++device.counts["wait"], hipSuccess;
 }
-hipError_t hipStreamSynchronize(hipStream_t) { return blocking("sync"); }
-hipError_t hipDeviceSynchronize() { return blocking("sync"); }
+hipError_t hipStreamSynchronize(hipStream_t stream) {
+  VALID(stream);
+  return blocking("sync", by_looking_at(stream));
+}
+hipError_t hipDeviceSynchronize() { return blocking("sync", every_capture); }
 
 hipError_t hipEventCreateWithFlags(hipEvent_t* event, unsigned) {
   return give(event, new ihipEvent_t);
 }
 hipError_t hipEventDestroy(hipEvent_t event) { return delete event, hipSuccess; }
-hipError_t hipEventRecord(hipEvent_t event, hipStream_t) {
+hipError_t hipEventRecord(hipEvent_t event, hipStream_t stream) {
+  VALID(stream);
+  event->stream = stream;
   return give(&event->recorded, std::chrono::steady_clock::now());
 }
-hipError_t hipEventSynchronize(hipEvent_t) { return blocking("sync"); }
+hipError_t hipEventSynchronize(hipEvent_t event) {
+  return blocking("sync", by_looking_at(event->stream));
+}
 hipError_t hipEventElapsedTime(float* ms, hipEvent_t start, hipEvent_t stop) {
   std::chrono::duration<float, std::milli> elapsed = stop->recorded - start->recorded;
   return give(ms, elapsed.count());
@@ -255,7 +328,7 @@ hipError_t hipThreadExchangeStreamCaptureMode(hipStreamCaptureMode* mode) {
 }
 hipError_t hipStreamIsCapturing(hipStream_t stream, hipStreamCaptureStatus* status) {
   LOCKED;
-  if (!device.streams.count(stream)) return hipErrorContextIsDestroyed;
+  VALID(stream);
   for (auto& [other, capture] : device.captures) {
     if (!stream && device.streams[other] == hipStreamDefault) return hipErrorStreamCaptureImplicit;
   }
@@ -266,14 +339,20 @@ hipError_t hipStreamIsCapturing(hipStream_t stream, hipStreamCaptureStatus* stat
 }
 hipError_t hipStreamBeginCapture(hipStream_t stream, hipStreamCaptureMode mode) {
   LOCKED;
+  VALID(stream);
   if (!stream) return hipErrorStreamCaptureUnsupported;
   return device.captures.emplace(stream, Capture{mode}).second ? hipSuccess : hipErrorIllegalState;
 }
 hipError_t hipStreamEndCapture(hipStream_t stream, hipGraph_t* graph) {
   LOCKED;
-  auto ended = device.captures.extract(stream);
   *graph = nullptr;
-  if (!ended) return hipErrorIllegalState;
+  VALID(stream);
+  auto found = device.captures.find(stream);
+  if (found == device.captures.end()) return hipErrorIllegalState;
+  if (found->second.mode != hipStreamCaptureModeRelaxed && !is_this_threads(found->second)) {
+    return hipErrorStreamCaptureWrongThread;
+  }
+  auto ended = device.captures.extract(found);
   if (ended.mapped().invalidated) return hipErrorStreamCaptureInvalidated;
   return give(graph, *device.graphs.insert(new ihipGraph(ended.mapped().graph)).first);
 }
@@ -293,6 +372,7 @@ hipError_t hipGraphExecDestroy(hipGraphExec_t executable) {
 }
 hipError_t hipGraphLaunch(hipGraphExec_t executable, hipStream_t stream) {
   LOCKED;
+  VALID(stream);
   if (!device.graphs.count(executable)) return hipErrorInvalidValue;
   ++device.counts["replay"];
   for (long id : executable->allocations) {
@@ -320,6 +400,7 @@ hipError_t __hipPopCallConfiguration(dim3*, dim3*, size_t*, hipStream_t* stream)
 hipError_t hipLaunchKernel(const void* kernel, dim3, dim3, void** arguments, size_t,
                            hipStream_t stream) {
   LOCKED;
+  VALID(stream);
   ++device.counts["launch"];
   auto capture = device.captures.find(stream);
   if (capture == device.captures.end()) return hipSuccess;

@@ -133,4 +133,4 @@ def test_the_stand_in_has_the_symbol_versions_of_the_real_hip(rocm_stack):
         return {line.split()[-1] for line in listing.splitlines() if "@" in line}
 
     ours = exported(rocm_stack.hip_stand_in()) - exported(rocm_stack.library("amdhip64"))
-    assert ours == {"hipStandInCount@@hip_4.2"}
+    assert ours - {"hipStreamGetId@@hip_4.2"} == {"hipStandInCount@@hip_4.2"}  # that is HIP 7.1's

@@ -1,11 +1,14 @@
 """What goes wrong on the real rocBLAS without Lanewise. These also prove that the tallies work."""
 
+import os
+import resource
+
 import pytest
 from capture_rig import DEFAULT_ARENA, LARGE, MIB, SMALL, over_stand_in
 
 from lanewise_kernels.capture import CaptureError
 
-MEMORY_ERROR = 5
+MEMORY_ERROR, RELAXED = 5, 2
 
 
 def assert_capture_is_ruined(rig):
@@ -75,3 +78,24 @@ def test_capture_hazard_a_fixed_stream_ordered_arena_has_no_memory(rig):
     assert rig.arena() == (False, 4 * MIB)
     assert rig.count("live_bytes") < MIB
     assert rig.count("allocated") == allocations
+
+
+@over_stand_in
+def test_capture_hazard_setting_a_stream_or_waiting_for_the_device_ruins_another_capture(rig):
+    other = rig.new_stream()
+    rig.begin()
+    rig.rocblas.call("rocblas_set_stream", rig.handle, other)
+    assert_capture_is_ruined(rig)
+    rig.begin(mode=RELAXED)
+    with rig.hip.relaxed():
+        assert rig.hip["hipDeviceSynchronize"]() == 900
+    assert_capture_is_ruined(rig)
+
+
+@over_stand_in(HIP_STAND_IN_MAJOR="7")
+def test_capture_hazard_hip_7_crashes_on_a_destroyed_stream(rig):
+    rig.hip.call("hipStreamDestroy", stream := rig.own_stream())
+    if not (child := os.fork()):
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        os._exit(rig.rocblas["rocblas_set_stream"](rig.handle, stream))
+    assert os.WIFSIGNALED(os.waitpid(child, 0)[1])

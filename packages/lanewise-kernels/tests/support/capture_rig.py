@@ -84,6 +84,27 @@ class Rig(BlasSession):
     def dot(self, batches):
         return self.dots(self.data, self.data, self.data, LENGTH, batches)
 
+    def unheeding_gemm(self, name=None):
+        """A STAND-IN for a GEMM on rocBLAS's hipBLASLt route, which launches even in a size query.
+
+        Returns the call, as a native routine if it is named, and the streams on which it has run.
+        """
+        ran = []
+        work = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(ran.append)
+
+        def launch():
+            stream = ctypes.c_void_p(self.rocblas.get("rocblas_get_stream", self.handle))
+            return ctypes.CDLL(None).hipLaunchHostFunc(stream, work, stream)
+
+        if name:
+            launch = ctypes.CFUNCTYPE(ctypes.c_int)(launch)
+            launch.__name__ = name
+        return launch, ran
+
+    def own_stream(self):
+        """One that the test destroys itself."""
+        return self.hip.create("hipStreamCreateWithFlags", 1)
+
     def arena(self):
         managed = self.rocblas["rocblas_is_managing_device_memory"](self.handle)
         return managed, self.rocblas.get("rocblas_get_device_memory_size", self.handle)

@@ -6,7 +6,18 @@ import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from ctypes import POINTER, c_bool, c_char_p, c_float, c_int, c_int64, c_size_t, c_uint, c_void_p
+from ctypes import (
+    POINTER,
+    c_bool,
+    c_char_p,
+    c_float,
+    c_int,
+    c_int64,
+    c_size_t,
+    c_uint,
+    c_ulonglong,
+    c_void_p,
+)
 from pathlib import Path
 from typing import Any
 
@@ -74,6 +85,8 @@ HIP: Prototypes = {
     "hipGraphDestroy": (c_int, [c_void_p]),
     "hipGraphExecDestroy": (c_int, [c_void_p]),
 }
+# Later than the headers that the test has.
+LATER_HIP: Prototypes = {"hipStreamGetId": (c_int, [c_void_p, POINTER(c_ulonglong)])}
 
 
 class C(enum.IntEnum):
@@ -86,6 +99,7 @@ class C(enum.IntEnum):
     rocblas_operation_none = 111
     rocblas_pointer_mode_host = 0
     rocblas_pointer_mode_device = 1
+    hipErrorContextIsDestroyed = 709
     hipErrorStreamCaptureImplicit = 906
     hipStreamCaptureModeThreadLocal = 1
     hipStreamCaptureModeRelaxed = 2
@@ -137,12 +151,28 @@ class Library:
 
 class Hip(Library):
     def __init__(self, scopes: Sequence[ctypes.CDLL]) -> None:
-        super().__init__(HIP, scopes, "hipGetErrorString")
+        super().__init__({**HIP, **LATER_HIP}, scopes, "hipGetErrorString")
 
     def check(self, status: int, what: str) -> None:
         if status:
             self["hipGetLastError"]()  # Or a framework would later report the error as its own.
         super().check(status, what)
+
+    def attempt(self, name: str, *arguments: object) -> int:
+        """The status of a call that may fail, leaving no error behind."""
+        if status := self[name](*arguments):
+            self["hipGetLastError"]()
+        return int(status)
+
+    @contextmanager
+    def relaxed(self) -> Iterator[None]:
+        """A block whose allocations and stream queries invalidate nobody's capture."""
+        mode = c_int(C.hipStreamCaptureModeRelaxed)
+        self.call("hipThreadExchangeStreamCaptureMode", mode)
+        try:
+            yield
+        finally:
+            self.call("hipThreadExchangeStreamCaptureMode", mode)
 
     @contextmanager
     def on_device(self, device: int) -> Iterator[None]:

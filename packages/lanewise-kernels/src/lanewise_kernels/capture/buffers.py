@@ -43,7 +43,8 @@ class Allocator:
             if self.allocate is None:
                 hip.call("hipFree", memory)
                 return
-            # hipFree waits for queued kernels. A pool would hand their memory straight out again.
-            hip.call("hipDeviceSynchronize")
+            # A pool would hand the memory of queued kernels straight out again. hipFree waits for
+            # the whole device and, unlike hipDeviceSynchronize, spares captures in relaxed mode.
+            hip.call("hipFree", hip.create("hipMalloc", 1))
             if self.free:
                 self.free(memory)

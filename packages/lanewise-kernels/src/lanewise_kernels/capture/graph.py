@@ -30,6 +30,9 @@ class Graph:
         with self._stream_lock, runtime.lock:
             if self._closed:
                 raise CaptureError("this graph is closed")
+            runtime.require(target)
+            if runtime.exists(home) is False:  # then nothing else uses its buffer
+                home = target
             if not self._executable or any(map(runtime.is_capturing, {home, target})):
                 raise CaptureError("a graph cannot be replayed while its stream is capturing")
             _order(runtime.hip, home, target)
@@ -69,7 +72,6 @@ class Graph:
             # Thread-local, so that other threads' own HIP calls cannot invalidate the capture.
             mode = C.hipStreamCaptureModeThreadLocal
             runtime.hip.call("hipStreamBeginCapture", self._stream, mode)
-            runtime.watch(self._stream)
             runtime.recording[self._stream] = self
             runtime.graphs.add(self)
 
@@ -77,7 +79,6 @@ class Graph:
         runtime, hip = self._runtime, self._runtime.hip
         with runtime.lock:
             del runtime.recording[self._stream]
-            runtime.unwatch(self._stream)
             try:
                 recorded = hip.get("hipStreamEndCapture", self._stream)
                 try:

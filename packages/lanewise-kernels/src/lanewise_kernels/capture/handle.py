@@ -3,11 +3,13 @@
 import functools
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from ctypes import c_size_t, c_void_p
 from typing import Any, Literal
 
-from lanewise_kernels.capture.bindings import C, Library
+from lanewise_kernels.capture.bindings import C
+from lanewise_kernels.capture.errors import CaptureError
+from lanewise_kernels.capture.runtime import Runtime
 from lanewise_kernels.capture.settings import STREAM_ORDERED, c_number
 
 # managed: rocBLAS's arena, which it regrows at will. fixed: its arena, which never grows.
@@ -24,8 +26,8 @@ _WAITS_IN_MODE = (
 
 
 class Handle:
-    def __init__(self, rocblas: Library, address: int) -> None:
-        self._rocblas, self.address = rocblas, address
+    def __init__(self, runtime: Runtime, address: int) -> None:
+        self._runtime, self._rocblas, self.address = runtime, runtime.rocblas, address
         # rocBLAS reads this when it creates a handle, and has no call that reports it.
         self._stream_ordered = bool(c_number(os.environ.get(STREAM_ORDERED, "")))
         self._was_bound = False
@@ -44,22 +46,30 @@ class Handle:
         return self._rocblas.get("rocblas_get_stream", self.address)
 
     def set_stream(self, stream: int) -> None:
-        self._rocblas.call("rocblas_set_stream", self.address, stream)
+        if (current := self.stream()) == stream:
+            return
+        if self._runtime.would_crash(current):
+            raise CaptureError(
+                f"the handle is on the destroyed stream {current:#x}, and rocBLAS would crash in "
+                "leaving it: call release(stream) before destroying a stream"
+            )
+        # rocBLAS queries the stream, which invalidates others' captures in any other mode.
+        with self._runtime.hip.relaxed():
+            self._rocblas.call("rocblas_set_stream", self.address, stream)
 
     def bind(self, address: int, size: int) -> None:
         """Frees rocBLAS's arena unless the mode is already "bound"."""
         self._rocblas.call("rocblas_set_workspace", self.address, address, size)
-        self._was_bound = True
+        self._was_bound = bool(address)
 
-    def measure(self, function: Callable[..., Any], arguments: Sequence[object]) -> int:
+    def query(self, call: Callable[[], Any]) -> tuple[int, int]:
+        """The size and the status that ``call`` gives in a size query, which it may ignore."""
         self._rocblas.call("rocblas_start_device_memory_size_query", self.address)
         try:
-            status = status_of(function(*arguments))
+            status = status_of(call())
         finally:
             size = self._rocblas.get("rocblas_stop_device_memory_size_query", self.address)
-        if status not in _QUERY_ANSWERS:
-            self._rocblas.check(status, f"the size query of {name_of(function)}")
-        return size
+        return size, 0 if status in _QUERY_ANSWERS else status
 
     def waits_for_device(self, function: Callable[..., Any]) -> str | None:
         """Why the routine would synchronise in the present pointer mode, if it would."""
@@ -79,14 +89,15 @@ class Handle:
         if not rocblas.has(resize := "rocblas_set_device_memory_size"):
             return False
         can_fill = rocblas.has("rocblas_device_malloc_alloc", "rocblas_device_malloc_free")
+        # Only this unbinds in every release: on ROCm 7.1.0, resizing succeeds and does nothing.
+        self.bind(0, 0)
         if mode == "stream-ordered":
-            rocblas.call(resize, self.address, 0)
-        elif mode == "fixed" or not can_fill:
+            return True
+        if mode == "fixed" or not can_fill:
             rocblas.call(resize, self.address, size)
         else:
-            # Size 0 means managed, but empty: GEMMs would then pick slow kernels that need no
+            # The arena is now managed, but empty: GEMMs would pick slow kernels that need no
             # scratch. Borrowing one byte brings the default arena back.
-            rocblas.call(resize, self.address, 0)
             self.borrow(1)
         return True
 
@@ -95,6 +106,7 @@ class Handle:
         loan = c_void_p()
         self._rocblas.call("rocblas_device_malloc_alloc", self.address, loan, 1, c_size_t(size))
         self._rocblas.call("rocblas_device_malloc_free", loan)
+        self._stream_ordered |= self.size() < size  # as it is, unasked, on ROCm 7.1.0
 
 
 def status_of(result: object) -> int:

@@ -59,7 +59,7 @@ def rocblas_facts(runtime: Runtime, new_session: Callable[[Runtime], BlasSession
     hip.call("hipDeviceGetName", text, len(text), hip.get("hipGetDevice"))
     yield "device", text.value.decode()
     with new_session(runtime) as session:
-        handle = Handle(rocblas, session.handle)
+        handle = Handle(runtime, session.handle)
         yield "workspace", f"{handle.mode()}, {format_size(handle.size())}"
         yield "rocblas_capture", _outcome(lambda: _replay_dots(session))
 

@@ -9,7 +9,8 @@ import weakref
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from ctypes import c_int
+from ctypes import c_int, c_ulonglong
+from functools import cached_property
 from typing import Protocol
 
 from lanewise_kernels.capture import bindings
@@ -19,6 +20,7 @@ from lanewise_kernels.capture.errors import CaptureError
 # Makes the error. One held in a local would form a cycle with its traceback, and pin buffers.
 Refusal = Callable[[], CaptureError]
 
+_HIP_7 = 70_000_000
 _runtimes: dict[str, "Runtime"] = {}
 
 
@@ -38,14 +40,17 @@ class Runtime:
         self.lock = threading.RLock()
         self.recording: dict[int, Recording] = {}
         self.graphs: weakref.WeakSet[Recording] = weakref.WeakSet()
-        # The null stream answers for every blocking stream, even one that nobody has named.
-        self._watched = Counter({0: 1})
+        self._watched: Counter[int] = Counter()
         self._disposals: deque[Callable[[], None]] = deque()
 
     @staticmethod
     def loaded(library: str | os.PathLike[str] | None = None) -> "Runtime":
         path = bindings.locate(library)
         return _runtimes.get(path) or _runtimes.setdefault(path, Runtime(path))
+
+    @cached_property
+    def _validates_streams(self) -> bool:
+        return self.hip.has(name := "hipRuntimeGetVersion") and self.hip.get(name) < _HIP_7
 
     def watch(self, stream: int) -> None:
         with self.lock:
@@ -55,34 +60,56 @@ class Runtime:
         with self.lock:
             self._watched -= Counter({stream: 1})
 
+    def exists(self, stream: int) -> bool | None:
+        """Whether ``stream`` has not been destroyed. None where asking could crash.
+
+        HIP 6 validates every stream. HIP 7 follows the pointer, except in ``hipStreamGetId``.
+        """
+        if not stream:
+            return True
+        if self._validates_streams:
+            status = self.hip.attempt("hipStreamIsCapturing", stream, c_int())
+            return status != C.hipErrorContextIsDestroyed
+        if self.hip.has("hipStreamGetId"):
+            return not self.hip.attempt("hipStreamGetId", stream, c_ulonglong())
+        return None
+
+    def would_crash(self, stream: int) -> bool:
+        return not self._validates_streams and self.exists(stream) is False
+
+    def require(self, stream: int) -> None:
+        if self.exists(stream) is False:
+            raise CaptureError(f"looking at stream {stream:#x}: it is destroyed, or is no stream")
+
     def is_capturing(self, stream: int) -> bool:
+        """For a stream that the caller has just named, and so vouches for."""
         state = c_int()
-        status = self.hip["hipStreamIsCapturing"](stream, state)
+        status = self.hip.attempt("hipStreamIsCapturing", stream, state)
         if status == C.hipErrorStreamCaptureImplicit:
-            self.hip["hipGetLastError"]()
             raise CaptureError("the null stream cannot be used while a blocking stream captures")
-        if status:
-            self.hip.check(status, f"looking at stream {stream:#x}")
+        self.hip.check(status, f"looking at stream {stream:#x}")
         return bool(state.value)
 
-    def any_capturing(self) -> bool:
+    def any_capturing(self, named: int = 0) -> bool:
+        """Whether a capture is under way on ``named``, or on a stream that is safe to ask."""
         with self.lock:
-            for stream in list(self._watched):
+            if self.recording:
+                return True
+            # The null stream answers for every blocking stream, even one that nobody has named.
+            for stream in {0, named, *filter(self.exists, list(self._watched))}:
                 state = c_int()
-                # Any other error means that the stream was destroyed, and so is not capturing.
-                if status := self.hip["hipStreamIsCapturing"](stream, state):
-                    self.hip["hipGetLastError"]()
+                status = self.hip.attempt("hipStreamIsCapturing", stream, state)
                 if state.value or status == C.hipErrorStreamCaptureImplicit:
                     return True
             return False
 
     @contextmanager
-    def outside_capture(self, refusal: Refusal) -> Iterator[None]:
+    def outside_capture(self, refusal: Refusal, named: int) -> Iterator[None]:
         """A block that may allocate and free. Raises ``refusal()`` instead during a capture."""
         with self.lock:
-            if self.any_capturing():
+            if self.any_capturing(named):
                 raise refusal()
-            with self._relaxed():
+            with self.hip.relaxed():  # for the captures that cannot be seen from here
                 yield
 
     def dispose_with(
@@ -100,16 +127,6 @@ class Runtime:
             return
         with self.lock:
             if not self.any_capturing():
-                with self._relaxed():
+                with self.hip.relaxed():
                     while self._disposals:
                         self._disposals.popleft()()
-
-    @contextmanager
-    def _relaxed(self) -> Iterator[None]:
-        """HIP would fail an allocation, and ruin the capture, for a stream we cannot see."""
-        mode = c_int(C.hipStreamCaptureModeRelaxed)
-        self.hip.call("hipThreadExchangeStreamCaptureMode", mode)
-        try:
-            yield
-        finally:
-            self.hip.call("hipThreadExchangeStreamCaptureMode", mode)

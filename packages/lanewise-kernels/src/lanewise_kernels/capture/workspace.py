@@ -6,6 +6,7 @@ need, bind a buffer beforehand, never bind NULL, and keep each buffer as long as
 
 import os
 import threading
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
@@ -17,6 +18,8 @@ from lanewise_kernels.capture.errors import CaptureError, WorkspaceTooSmallError
 from lanewise_kernels.capture.graph import Graph
 from lanewise_kernels.capture.handle import Handle, name_of, status_of
 from lanewise_kernels.capture.runtime import Refusal, Runtime
+from lanewise_kernels.capture.settings import MI300_DEFAULT
+from lanewise_kernels.capture.sizing import Sizer
 
 Policy = Literal["reserve", "off"]
 
@@ -64,11 +67,13 @@ class Workspace:
             raise ValueError("handle is NULL")
         self._policy = policy
         self._runtime = runtime = Runtime.loaded(library)
-        self._handle = Handle(runtime.rocblas, address)
+        self._handle = Handle(runtime, address)
         self._allocator = Allocator(runtime, runtime.hip.get("hipGetDevice"), allocate, free)
         self._found_mode, self._found_size = self._handle.mode(), self._handle.size()
         self._found_stream = self._handle.stream()
-        self._min_size = self._found_size if min_size is None else min_size
+        # A handle that allocates for every call has no size to go by.
+        self._min_size = (self._found_size or MI300_DEFAULT) if min_size is None else min_size
+        self._sizer = Sizer(runtime, self._handle, self._allocator.device)
         self._lock = threading.RLock()
         self._buffers: dict[int, Buffer] = {}
         self._bound: Buffer | None = None
@@ -78,10 +83,10 @@ class Workspace:
         self._watch(self._found_stream)
 
     def measure(self, function: Callable[..., Any], /, *args: object) -> int:
-        """The bytes that ``function(*args)`` needs, by rocBLAS's size query, which runs nothing."""
+        """The bytes that ``function(*args)`` needs, by rocBLAS's size query. Nothing runs."""
         with self._lock:
             self._check_open()
-            return self._handle.measure(function, args)
+            return self._sizer.wanted(partial(function, *args))
 
     def size(self, stream: object) -> int:
         """The bytes that a call on ``stream`` can use without growing."""
@@ -100,6 +105,8 @@ class Workspace:
             with self._prepare(address, size, strict=True):
                 if size > self._available(address):
                     self._handle.borrow(size)
+            if size > self._available(address):  # The loan has shown that nothing is kept.
+                self._prepare(address, size, strict=True)
             return self._available(address)
 
     def run(
@@ -112,22 +119,23 @@ class Workspace:
     ) -> None:
         """Call ``function(*args)`` on ``stream``, captured or not, and check its status.
 
-        It is called twice, first for the size query, unless ``needs`` gives the answer. What
-        would break a capture is refused before the real call, so the capture stays valid.
+        Its work runs once. It is called once more beforehand, for the size query, unless it is a
+        GEMM or ``needs`` gives the answer. What would break a capture is refused before the real
+        call, so the capture stays valid.
         """
-        runtime, handle = self._runtime, self._handle
+        runtime, handle, call = self._runtime, self._handle, partial(function, *args)
         with self._lock:
             address = self._enter(stream)
             capturing = runtime.is_capturing(address)
-            if (reason := handle.waits_for_device(function)) and runtime.any_capturing():
+            if (reason := handle.waits_for_device(function)) and runtime.any_capturing(address):
                 raise CaptureError(reason)
-            size = handle.measure(function, args) if needs is None else checked_size("needs", needs)
+            size = self._sizer.needed(call) if needs is None else checked_size("needs", needs)
             with self._prepare(address, size, strict=capturing):
                 if capturing:
                     self._keep_for_graph(address)
-                status = status_of(function(*args))
+                status = status_of(call())
             if status in (C.rocblas_status_memory_error, C.rocblas_status_perf_degraded):
-                self._explain_shortage(status, handle.measure(function, args))
+                self._explain_shortage(status, self._sizer.wanted(call))
             if status:
                 runtime.rocblas.check(status, name_of(function))
 
@@ -155,7 +163,7 @@ class Workspace:
             if address == self._found_stream:
                 self._found_stream = 0
             if self._handle.stream() == address:
-                self._handle.set_stream(self._found_stream)
+                self._leave_stream()
             self._buffers.pop(address, None)
             self._streams.remove(address)
             self._runtime.unwatch(address)
@@ -179,7 +187,8 @@ class Workspace:
                 return
             if self._bound:
                 refusal = partial(CaptureError, "closing would allocate: end the capture first")
-                with self._runtime.outside_capture(refusal):
+                current = 0 if self._runtime.would_crash(handle.stream()) else handle.stream()
+                with self._runtime.outside_capture(refusal, current):
                     self._buffers.clear()
                     self._runtime.collect()  # Makes room for the arena.
                     if not handle.restore(self._found_mode, self._found_size or _GRANULE):
@@ -188,10 +197,8 @@ class Workspace:
             del _open[handle.address]
             while self._streams:
                 self._runtime.unwatch(self._streams.pop())
-            try:
-                handle.set_stream(self._found_stream)
-            except CaptureError:  # That stream has been destroyed since.
-                handle.set_stream(0)
+            self._leave_stream()
+            self._sizer.close()
         self._runtime.collect()
 
     def __enter__(self) -> "Workspace":
@@ -207,9 +214,24 @@ class Workspace:
     def _enter(self, stream: object) -> int:
         self._check_open()
         address = address_of("stream", stream)
+        self._runtime.require(address)
         self._watch(address)
         self._runtime.collect()
         return address
+
+    def _leave_stream(self) -> None:
+        """Put the handle back on its first stream, or on the null stream if that may be gone."""
+        first, current = self._found_stream, self._handle.stream()
+        if first == current or self._runtime.would_crash(current):
+            return
+        if (exists := self._runtime.exists(first)) is None:
+            warnings.warn(
+                f"this HIP cannot say whether stream {first:#x} still exists, so the handle is "
+                "left on the null stream: call rocblas_set_stream before you use it again",
+                RuntimeWarning,
+                stacklevel=3,
+            )
+        self._handle.set_stream(first if exists else 0)
 
     def _watch(self, stream: int) -> None:
         if stream not in self._streams:
@@ -238,7 +260,7 @@ class Workspace:
             advice = f"a {mode} workspace {why}; use policy 'reserve'"
             raise WorkspaceTooSmallError(needs, has, advice)
         advice = f"rocBLAS would allocate; {_RESERVE_FIRST}"
-        return self._freeing_arena(partial(WorkspaceTooSmallError, needs, has, advice))
+        return self._freeing_arena(partial(WorkspaceTooSmallError, needs, has, advice), stream)
 
     def _bind(self, stream: int, needs: int) -> None:
         handle, has = self._handle, self._available(stream)
@@ -250,7 +272,8 @@ class Workspace:
             refusal: Refusal = partial(WorkspaceTooSmallError, needs, has, _RESERVE_FIRST)
             if needs <= has:
                 refusal = partial(CaptureError, f"no workspace bound: {_RESERVE_FIRST}")
-            guard = (self._freeing_arena if has_arena else self._runtime.outside_capture)(refusal)
+            outside = self._freeing_arena if has_arena else self._runtime.outside_capture
+            guard = outside(refusal, stream)
         with guard:
             handle.set_stream(stream)
             if grow:
@@ -261,8 +284,8 @@ class Workspace:
         self._runtime.collect()
 
     @contextmanager
-    def _freeing_arena(self, refusal: Refusal) -> Iterator[None]:
-        with self._runtime.outside_capture(refusal):
+    def _freeing_arena(self, refusal: Refusal, stream: int) -> Iterator[None]:
+        with self._runtime.outside_capture(refusal, stream):
             holders = [_kept.get(self, set()), *(graph._needs for graph in self._runtime.graphs)]
             if any(self._handle.address in needs for needs in holders):
                 raise CaptureError(
