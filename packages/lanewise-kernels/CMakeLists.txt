@@ -1,53 +1,23 @@
+# Builds the CPU core where this machine can, and otherwise installs the reason in its place.
 cmake_minimum_required(VERSION 3.18...3.31)
-project(lanewise_kernels LANGUAGES CXX)
+project(lanewise_kernels LANGUAGES NONE)
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
-set(CMAKE_CXX_VISIBILITY_PRESET hidden)
-set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
-find_package(nanobind CONFIG REQUIRED)
-find_package(Threads REQUIRED)
+string(TOLOWER "$ENV{LANEWISE_CPU_CORE}" wanted)
+string(STRIP "${wanted}" wanted)
+if(NOT wanted MATCHES "^(auto|required|off)?$")
+  message(FATAL_ERROR "LANEWISE_CPU_CORE must be auto, required or off, not '${wanted}'.")
+endif()
 
-file(GLOB_RECURSE sources CONFIGURE_DEPENDS csrc/*.cpp)
-set(kernel_sources ${sources})
-list(FILTER kernel_sources INCLUDE REGEX "_kernel\\.cpp$")
-list(FILTER sources EXCLUDE REGEX "_kernel\\.cpp$")
-
-nanobind_add_module(_core NOMINSIZE ${sources})
-target_include_directories(_core PRIVATE csrc)
-target_compile_options(_core PRIVATE -Wall -Wextra)
-target_link_libraries(_core PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
-
-# Only jaxlib's headers are used. It is located without being imported, which would load XLA.
-execute_process(
-  COMMAND "${Python_EXECUTABLE}" -c
-          "import importlib.util as u; print(u.find_spec('jaxlib').submodule_search_locations[0])"
-  OUTPUT_VARIABLE jaxlib OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
-if(EXISTS "${jaxlib}/include/xla/ffi/api/ffi.h")
-  target_include_directories(_core SYSTEM PRIVATE "${jaxlib}/include")
-  set_source_files_properties(csrc/xla/handlers.cpp PROPERTIES COMPILE_DEFINITIONS LANEWISE_HAS_XLA_FFI)
+include(cmake/prerequisites.cmake)
+if(NOT obstacle)
+  include(cmake/core.cmake)
+elseif(wanted STREQUAL "required")
+  message(FATAL_ERROR "The CPU core cannot be built, because ${obstacle}.")
 else()
-  message(WARNING "jaxlib was not found, so lanewise_kernels.jax will use plain lax on the CPU.")
+  message(WARNING "Installing without the CPU core, because ${obstacle}.")
+  file(WRITE "${CMAKE_CURRENT_BINARY_DIR}/why_no_core.txt" "${obstacle}\n")
+  install(FILES "${CMAKE_CURRENT_BINARY_DIR}/why_no_core.txt" DESTINATION lanewise_kernels)
 endif()
-
-# Narrowest first: the linker keeps the first copy of an inline function that several objects
-# share, so code for an older CPU never calls a copy that was compiled for a newer one.
-set(isas portable)
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  list(APPEND isas avx2 avx512)
-endif()
-set(avx2_flags -mavx2 -mfma -mf16c -mbmi -mbmi2)
-set(avx512_flags ${avx2_flags} -mavx512f -mavx512bw -mavx512dq -mavx512vl
-    -mprefer-vector-width=512)
-
-foreach(isa IN LISTS isas)
-  add_library(kernels_${isa} OBJECT ${kernel_sources})
-  target_include_directories(kernels_${isa} PRIVATE csrc)
-  target_compile_definitions(kernels_${isa} PRIVATE LANEWISE_ISA=${isa})
-  target_compile_options(kernels_${isa} PRIVATE -Wall -Wextra -Wno-psabi ${${isa}_flags})
-  target_link_libraries(_core PRIVATE kernels_${isa})
-endforeach()
-
-install(TARGETS _core LIBRARY DESTINATION lanewise_kernels)

@@ -5,7 +5,7 @@
 
 namespace lanewise {
 
-// The name and address of each XLA FFI handler. None if the build found no jaxlib.
+// The name and address of each XLA FFI handler.
 using XlaHandlers = std::vector<std::pair<const char*, void*>>;
 XlaHandlers xla_handlers();
 
