@@ -275,3 +275,25 @@ def test_bad_input(change, error, message):
 def test_options_must_be_static():
     with pytest.raises(TypeError, match="label_smoothing must be a static number"):
         jax.jit(lwj.cross_entropy)(np.zeros(3), 0, label_smoothing=0.1)
+
+
+@on_every_path
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+@pytest.mark.parametrize("loss", [lwj.nll_loss, lwj.cross_entropy])
+def test_a_float32_loss_of_half_precision_scores_is_not_rounded_to_half(loss, reduction):
+    scores, target = normal((50, 9), "bfloat16"), integers(0, 9, 50)
+
+    def total(scores, **options):
+        losses = loss(scores, target, reduction=reduction, **options)
+        return losses.sum(), losses
+
+    gradient, losses = jax.grad(total, has_aux=True)(scores, dtype=np.float32)
+    exact_gradient, exact = jax.grad(total, has_aux=True)(scores.astype(np.float32))
+    assert_close(losses, exact)
+    assert gradient.dtype == total(scores)[1].dtype == scores.dtype
+    np.testing.assert_allclose(gradient.astype(np.float32), exact_gradient, rtol=2**-7)
+
+
+def test_a_result_dtype_must_be_a_float():
+    with pytest.raises(TypeError, match=r"dtype must be float16, .* not int32"):
+        lwj.cross_entropy(normal((2, 3)), [0, 1], dtype="int32")

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from jax_testing import run_on_cpu
 
-from lanewise_kernels import _core
+from lanewise_kernels import _core, native
 from lanewise_kernels.jax import _primitive
 
 HERE = Path(__file__).parent
@@ -40,9 +40,9 @@ def test_when_the_handlers_are_refused_lax_runs_and_says_so_once():
     assert "refused the CPU kernels" in run_on_cpu("-c", REFUSED)
 
 
-def test_a_build_without_the_handlers_says_so(monkeypatch):
-    monkeypatch.setattr(_core, "xla_handlers", dict)
-    with pytest.warns(_primitive.FallbackWarning, match="built without jaxlib"):
+def test_a_build_without_the_core_says_so(monkeypatch):
+    monkeypatch.setattr(native, "WHY_MISSING", "there was no compiler")
+    with pytest.warns(_primitive.FallbackWarning, match="no CPU core: there was no compiler"):
         assert not _primitive.core_is_usable.__wrapped__()
 
 

@@ -5,8 +5,8 @@ from lanewise_kernels.frameworks import require
 
 require("jax")
 
-from lanewise_kernels.jax._loss import cross_entropy, nll_loss
 from lanewise_kernels.jax._primitive import FallbackWarning
-from lanewise_kernels.jax._scatter import index_add, take
+from lanewise_kernels.jax.loss.functions import cross_entropy, nll_loss
+from lanewise_kernels.jax.scatter.functions import index_add, take
 
 __all__ = ["FallbackWarning", "cross_entropy", "index_add", "nll_loss", "take"]

@@ -28,27 +28,35 @@ class FallbackWarning(UserWarning):
 @functools.cache
 def core_is_usable() -> bool:
     """Register the handlers, or warn once."""
-    handlers = {} if native.WHY_MISSING else native.core.xla_handlers()
-    reason = native.WHY_MISSING or "lanewise-kernels was built without jaxlib's headers"
-    if handlers:
-        try:
-            # Until the backend has started, JAX only queues a handler, and a refusal would then
-            # surface as a failure of the backend itself.
-            jax.devices("cpu")
-            for name, handler in handlers.items():
-                jax.ffi.register_ffi_target(name, handler, platform="cpu")
-        except RuntimeError as error:
-            reason = f"JAX {jax.__version__} refused the CPU kernels ({error})"
-        else:
-            return True
-    warnings.warn(
-        f"{reason}. Lanewise uses plain lax instead, which is as accurate but slower. To rebuild "
-        "it for this JAX, install scikit-build-core and nanobind, then reinstall lanewise-kernels "
-        "from source with pip's --no-build-isolation and --no-cache-dir.",
-        FallbackWarning,
-        stacklevel=1,
-    )
-    return False
+    reason = _register_handlers()
+    if reason:
+        warnings.warn(
+            f"{reason}. On the CPU, Lanewise uses plain lax instead: as accurate, but slower.",
+            FallbackWarning,
+            stacklevel=1,
+        )
+    return not reason
+
+
+def _register_handlers() -> str | None:
+    """Why they cannot be used, if they cannot."""
+    if native.WHY_MISSING:
+        return f"lanewise-kernels has no CPU core: {native.WHY_MISSING}"
+    try:
+        # Until the backend has started, JAX only queues a handler, and a refusal would then
+        # surface as a failure of the backend itself.
+        jax.devices("cpu")
+        for name, handler in native.core.xla_handlers().items():
+            jax.ffi.register_ffi_target(name, handler, platform="cpu")
+    except RuntimeError as error:
+        return f"JAX {jax.__version__} refused the CPU kernels of this lanewise-kernels ({error})"
+    return None
+
+
+def _is_for_export(context: Any) -> bool:
+    """An exported program must run where our handlers are not registered."""
+    parameters = getattr(context.module_context, "lowering_parameters", None)
+    return bool(getattr(parameters, "for_export", False))
 
 
 def define(
@@ -70,8 +78,9 @@ def define(
     mlir.register_lowering(primitive, portable)
     if in_core is not None:
 
-        def on_cpu(*args: Any, **params: Any) -> Any:
-            return (in_core if core_is_usable() else portable)(*args, **params)
+        def on_cpu(context: Any, *operands: Any, **params: Any) -> Any:
+            usable = not _is_for_export(context) and core_is_usable()
+            return (in_core if usable else portable)(context, *operands, **params)
 
         mlir.register_lowering(primitive, on_cpu, platform="cpu")
     return primitive

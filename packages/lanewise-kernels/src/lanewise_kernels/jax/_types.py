@@ -5,7 +5,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
 FLOATS = tuple(map(np.dtype, (jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64)))
@@ -22,10 +22,27 @@ def as_array(value: ArrayLike) -> ArrayLike:
     return jnp.asarray(value) if isinstance(value, list | tuple) else value
 
 
+def as_traced(*values: ArrayLike) -> list[Array]:
+    """What ``jax.jit`` makes of its arguments. Under ``jax.disable_jit`` they come as they were."""
+    return [jnp.asarray(value) for value in values]
+
+
 def static_integer(name: str, value: object) -> int:
     if not isinstance(value, Integral):
         raise TypeError(f"{name} must be a static integer, not {value!r}")
     return int(value)
+
+
+def is_static(*sizes: object) -> bool:
+    """Whether none is symbolic, as ``jax.export`` allows. Those cannot always be compared."""
+    return all(isinstance(size, Integral) for size in sizes)
+
+
+def nan_where(condition: Array, values: ArrayLike) -> Array:
+    """``jnp.where(condition, nan, values)``, with no constant NaN for ``debug_nans`` to report."""
+    nan_bits = np.float32("nan").view(np.int32)
+    nans = lax.bitcast_convert_type(jnp.where(condition, nan_bits, np.int32(0)), np.float32)
+    return jnp.where(condition, nans.astype(jnp.result_type(values)), values)
 
 
 def is_integer(array: Array) -> bool:

@@ -1,19 +1,13 @@
 """How both backends see a loss's tensors, and the outputs that they fill."""
 
-from enum import Enum
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from lanewise_kernels.loss.kinds import Loss as Loss
+
 NONE, MEAN, SUM = 0, 1, 2  # ATen's numbers for the reductions.
-
-
-class Loss(Enum):
-    """The values are the names in the table of operations."""
-
-    NLL = "nll_loss"
-    CROSS_ENTROPY = "cross_entropy"
 
 
 class Options(NamedTuple):

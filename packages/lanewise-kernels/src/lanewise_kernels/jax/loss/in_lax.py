@@ -16,17 +16,23 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from lanewise_kernels.jax._types import wide_dtype
+from lanewise_kernels.jax._types import nan_where, wide_dtype
+from lanewise_kernels.loss.kinds import Loss
 
 
 class Options(NamedTuple):
-    softmax: bool
+    loss: Loss
     ignore_index: int
     smoothing: float
     axis: int
     classes: int
     dtype: np.dtype[Any]
     """Of the scores."""
+
+    @property
+    def softmax(self) -> bool:
+        """Whether the scores are logits, which are normalised first."""
+        return self.loss is Loss.CROSS_ENTROPY
 
     @property
     def wide(self) -> np.dtype[Any]:
@@ -51,7 +57,8 @@ def row_weights(targets: Array, weights: Array, options: Options) -> Array:
     """Zero for an ignored row, and NaN for a target that is not a class."""
     labels = _labels(targets, options)
     weight = jnp.take(weights, labels, mode="clip") if weights.size else np.ones((), options.wide)
-    return jnp.where(counted(targets, options), jnp.where(labels == targets, weight, np.nan), 0)
+    counts = counted(targets, options)
+    return nan_where(counts & (labels != targets), jnp.where(counts, weight, 0))
 
 
 def row_losses(
@@ -73,7 +80,7 @@ def row_losses(
             shares = _shares(weights, scores.ndim, options)
             losses += (shares * below_peak).sum(axis) + shares.sum() * jnp.log(total)
             weight += shares.sum()
-        statistics = jnp.stack([peak, weight / total])
+        statistics = jnp.where(counted(targets, options), jnp.stack([peak, weight / total]), 0)
     else:
         losses, statistics = -weight * picked, jnp.zeros((0, *targets.shape), options.wide)
     return jnp.where(counted(targets, options), losses, 0), statistics

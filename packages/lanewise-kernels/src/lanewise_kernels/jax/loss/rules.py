@@ -14,9 +14,9 @@ import numpy as np
 from jax import Array, lax
 from jax.interpreters import ad, batching
 
-from lanewise_kernels.jax import _loss_lax
-from lanewise_kernels.jax._loss_lax import Options
 from lanewise_kernels.jax._primitive import batch_size, define, like
+from lanewise_kernels.jax.loss import in_lax
+from lanewise_kernels.jax.loss.in_lax import Options
 
 _STATISTICS = 4  # Their position among the operands.
 
@@ -55,7 +55,7 @@ def _in_core(handler: str, context: Any, *operands: Any, options: Options) -> An
 def _gradient_in_lax(*operands: Array, options: Options) -> Array:
     # Otherwise XLA finds the forward's exponentials again, and keeps them in memory instead.
     operands = (*operands[:3], *lax.optimization_barrier(operands[3:]))
-    return _loss_lax.gradient(*operands, options=options)
+    return in_lax.gradient(*operands, options=options)
 
 
 def _batch(name: str, operands: Any, axes: Any, *, options: Options) -> Any:
@@ -88,7 +88,7 @@ def _change(formula: Any, primals: Any, tangents: Any) -> list[Array]:
 
 def _without_ignored_rows(scores: Array, targets: Array, options: Options) -> Array:
     """A NaN there is harmless to the formulas, but not to their derivatives."""
-    return jnp.where(options.per_row(_loss_lax.counted(targets, options)), scores, 0)
+    return jnp.where(options.per_row(in_lax.counted(targets, options)), scores, 0)
 
 
 def _forward_jvp(primals: Any, tangents: Any, *, options: Options) -> Any:
@@ -97,7 +97,7 @@ def _forward_jvp(primals: Any, tangents: Any, *, options: Options) -> Any:
 
     def formula(weights: Array) -> Array:
         clean = _without_ignored_rows(scores, targets, options)
-        return _loss_lax.row_losses(clean, targets, weights, options=options)[0]
+        return in_lax.row_losses(clean, targets, weights, options=options)[0]
 
     terms = _change(formula, [weights], tangents[2:])
     if type(tangents[0]) is not ad.Zero:
@@ -115,8 +115,8 @@ def _linear_jvp(name: str, primals: Any, tangents: Any, *, options: Options) -> 
     def formula(weights: Array, *saved: Array) -> Any:
         if saved:
             scores = _without_ignored_rows(saved[0].astype(options.wide), targets, options)
-            saved = scores, _loss_lax.row_losses(scores, targets, weights, options=options)[1]
-        return getattr(_loss_lax, name)(data, targets, weights, *saved, options=options)
+            saved = scores, in_lax.row_losses(scores, targets, weights, options=options)[1]
+        return getattr(in_lax, name)(data, targets, weights, *saved, options=options)
 
     terms = _change(formula, rest[:2], tangents[2:_STATISTICS])
     if type(tangents[0]) is not ad.Zero:
@@ -134,7 +134,7 @@ def _transpose(name: str, cotangent: Any, data: Any, *others: Array, options: Op
 _FORWARD = define(
     "lanewise_row_losses",
     result=_forward_result,
-    in_lax=_loss_lax.row_losses,
+    in_lax=in_lax.row_losses,
     in_core=partial(_in_core, "lanewise_row_losses"),
     batch=partial(_batch, "forward"),
     multiple_results=True,
@@ -142,7 +142,7 @@ _FORWARD = define(
 _TANGENT = define(
     "lanewise_loss_tangent",
     result=_rows_result,
-    in_lax=_loss_lax.tangent,
+    in_lax=in_lax.tangent,
     batch=partial(_batch, "tangent"),
 )
 _GRADIENT = define(

@@ -7,17 +7,19 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from lanewise_kernels.jax._scatter_lax import Layout, bounded
-from lanewise_kernels.jax._scatter_rules import gather, scatter_add
 from lanewise_kernels.jax._sharding import call_sharded, spec_of, vary_together, without
 from lanewise_kernels.jax._types import (
     FLOAT_NAMES,
     FLOATS,
     as_array,
+    as_traced,
     is_integer,
+    is_static,
     signed,
     static_integer,
 )
+from lanewise_kernels.jax.scatter.in_lax import Layout, bounded
+from lanewise_kernels.jax.scatter.rules import gather, scatter_add
 from lanewise_kernels.native import MAX_SCATTER_INDICES
 
 
@@ -44,6 +46,7 @@ def take(x: ArrayLike, index: ArrayLike, axis: int = 0) -> Array:
 
 @partial(jax.jit, static_argnums=3)
 def _index_add(x: Array, index: Array, updates: Array, axis: int) -> Array:
+    x, index, updates = as_traced(x, index, updates)
     axis = _checked_axis(x, index, axis)
     layout = Layout(x.shape, axis)
     shape = layout.selected(index.shape)
@@ -72,6 +75,7 @@ def _index_add(x: Array, index: Array, updates: Array, axis: int) -> Array:
 
 @partial(jax.jit, static_argnums=2)
 def _take(x: Array, index: Array, axis: int) -> Array:
+    x, index = as_traced(x, index)
     axis = _checked_axis(x, index, axis)
 
     def select(x: Array, index: Array) -> Array:
@@ -89,7 +93,7 @@ def _checked_axis(x: Array, index: Array, axis: int) -> int:
         raise TypeError(f"x must hold integers, {FLOAT_NAMES}, not {x.dtype}")
     if not is_integer(index):
         raise TypeError(f"index must hold integers, not {index.dtype}")
-    if index.size > MAX_SCATTER_INDICES:
+    if is_static(index.size) and index.size > MAX_SCATTER_INDICES:
         raise ValueError(f"index has {index.size} entries; the limit is {MAX_SCATTER_INDICES}")
     if not -x.ndim <= axis < x.ndim:
         raise ValueError(f"axis {axis} is out of range for x, of shape {x.shape}")

@@ -10,9 +10,9 @@ from jax import Array
 from jax.interpreters import ad, batching
 
 from lanewise_kernels.devices import host_cpu
-from lanewise_kernels.jax import _scatter_lax
 from lanewise_kernels.jax._primitive import batch_size, define, like
-from lanewise_kernels.jax._scatter_lax import Layout
+from lanewise_kernels.jax.scatter import in_lax
+from lanewise_kernels.jax.scatter.in_lax import Layout
 from lanewise_kernels.scatter.cpu_plan import ScatterCpuTuning
 
 
@@ -91,7 +91,7 @@ def _gather_transpose(cotangent: Any, table: Any, index: Array, *, layout: Layou
 _SCATTER = define(
     "lanewise_scatter_add",
     result=_scatter_result,
-    in_lax=_scatter_lax.scatter_add,
+    in_lax=in_lax.scatter_add,
     in_core=_scatter_in_core,
     batch=partial(_batch, scatter_add),
 )
@@ -101,7 +101,7 @@ ad.primitive_transposes[_SCATTER] = _scatter_transpose
 _GATHER = define(
     "lanewise_take",
     result=_gather_result,
-    in_lax=_scatter_lax.gather,
+    in_lax=in_lax.gather,
     batch=partial(_batch, gather),
 )
 ad.defjvp(_GATHER, _gather_tangent, None)

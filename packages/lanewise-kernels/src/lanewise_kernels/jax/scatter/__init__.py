@@ -1,0 +1,1 @@
+"""Scatter and gather for JAX: the public functions, their primitives, and the ``lax`` kernels."""
