@@ -186,11 +186,10 @@ LANEWISE_INLINE Vec<T> load(const T* from, int count) {
 #endif
 }
 
-// Writes only the first `count` elements (0 to kLanes).
-template <class T>
-LANEWISE_INLINE void store(T* to, Vec<T> values, int count) {
 #if defined(__AVX512F__)
-  const unsigned mask = (1u << count) - 1;
+// Writes only the lanes that have a bit in `mask`.
+template <class T>
+LANEWISE_INLINE void store_lanes(T* to, Vec<T> values, unsigned mask) {
   if constexpr (sizeof(T) == 2) {
     _mm256_mask_storeu_epi16(to, mask, (__m256i)pack<T>(values));
   } else if constexpr (sizeof(T) == 4) {
@@ -198,6 +197,14 @@ LANEWISE_INLINE void store(T* to, Vec<T> values, int count) {
   } else {
     _mm512_mask_storeu_pd(to, mask, values);
   }
+}
+#endif
+
+// Writes only the first `count` elements (0 to kLanes).
+template <class T>
+LANEWISE_INLINE void store(T* to, Vec<T> values, int count) {
+#if defined(__AVX512F__)
+  store_lanes(to, values, (1u << count) - 1);
 #else
   T padded[kLanes<T>];
   store(padded, values);

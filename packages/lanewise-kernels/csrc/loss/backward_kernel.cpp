@@ -147,19 +147,25 @@ void across_rows(const loss::BackwardJob& job, const Block<A>& block, const Fact
 }
 
 template <class T, class A = Acc<T>>
-void backward(const loss::BackwardJob& job, int64_t first, int rows) {
+loss::BadTarget backward(const loss::BackwardJob& job, int64_t first, int rows) {
   const Block<A> block(job.problem, first, rows);
   const Factors<A> factors(job, block);
-  if (job.gradient_strides.classes != 1) return across_rows<T>(job, block, factors);
-  if (!job.problem.softmax) return nll_along_rows<T>(job, block, factors);
-  if (factors.shares) return softmax_along_rows<T, true>(job, block, factors);
-  softmax_along_rows<T, false>(job, block, factors);
+  if (job.gradient_strides.classes != 1) {
+    across_rows<T>(job, block, factors);
+  } else if (!job.problem.softmax) {
+    nll_along_rows<T>(job, block, factors);
+  } else if (factors.shares) {
+    softmax_along_rows<T, true>(job, block, factors);
+  } else {
+    softmax_along_rows<T, false>(job, block, factors);
+  }
+  return block.bad_target;
 }
 
 }  // namespace
 
-void loss_backward(const loss::BackwardJob& job, int64_t first, int rows) {
-  with_dtype(job.problem.dtype, [&]<class T>(T) { backward<T>(job, first, rows); });
+loss::BadTarget loss_backward(const loss::BackwardJob& job, int64_t first, int rows) {
+  return with_dtype(job.problem.dtype, [&]<class T>(T) { return backward<T>(job, first, rows); });
 }
 
 }  // namespace lanewise::LANEWISE_ISA

@@ -33,9 +33,12 @@ void bind_loss(nb::module_& module) {
   using namespace loss;
   const auto without_gil = nb::call_guard<nb::gil_scoped_release>();
 
-  module.def("release_gradient_memory", &GradientMemory::release_spare);
+  module.def("release_gradient_memory", &GradientMemory::release_spare, without_gil);
   module.def("gradient_memory", [](size_t bytes) {
-    auto* memory = new GradientMemory(bytes);
+    auto* memory = [&] {
+      const nb::gil_scoped_release release;  // It may unmap a spare of gigabytes.
+      return new GradientMemory(bytes);
+    }();
     const nb::capsule owner(memory,
                             [](void* it) noexcept { delete static_cast<GradientMemory*>(it); });
     return nb::ndarray<nb::numpy, uint8_t>(memory->data(), {bytes}, owner);
@@ -77,8 +80,8 @@ void bind_loss(nb::module_& module) {
              double divisor, uintptr_t gradient, Triple strides, int threads) {
             const Upstream upstream =
                 per_row ? Upstream{pointer(per_row)} : Upstream::of_mean(uniform, divisor);
-            backward(self, pointer(statistics), upstream, pointer(gradient), to_strides(strides),
-                     torch_team(threads));
+            return backward(self, pointer(statistics), upstream, pointer(gradient),
+                            to_strides(strides), torch_team(threads));
           },
           without_gil);
 }

@@ -67,7 +67,7 @@ struct Rows {
 
 template <class A>
 struct Block : Rows {
-  std::optional<int64_t> bad_target;
+  loss::BadTarget bad_target;
   alignas(64) PerRow<int64_t> label;  // Always a class: 0 stands in for what is not.
   alignas(64) PerRow<A> counted;      // 0 for an ignored row and past the end, else 1.
   alignas(64) PerRow<A> weight;       // Of the label.

@@ -37,6 +37,7 @@ struct BackwardJob {
 LANEWISE_DECLARE_PER_ISA(loss::Totals nll_forward(const loss::ForwardJob&, int64_t first, int rows))
 LANEWISE_DECLARE_PER_ISA(loss::Totals cross_entropy_forward(const loss::ForwardJob&, int64_t first,
                                                             int rows))
-LANEWISE_DECLARE_PER_ISA(void loss_backward(const loss::BackwardJob&, int64_t first, int rows))
+LANEWISE_DECLARE_PER_ISA(loss::BadTarget loss_backward(const loss::BackwardJob&, int64_t first,
+                                                       int rows))
 
 }  // namespace lanewise

@@ -111,9 +111,9 @@ Totals forward(const Problem& problem, void* row_losses, void* statistics, Team 
   return totals;
 }
 
-void backward(const Problem& problem, const void* statistics, Upstream upstream, void* gradient,
-              Strides gradient_strides, Team team) {
-  if (problem.rows() == 0) return;
+BadTarget backward(const Problem& problem, const void* statistics, Upstream upstream,
+                   void* gradient, Strides gradient_strides, Team team) {
+  if (problem.rows() == 0) return {};
   const SmoothingShares shares(problem);
   BackwardJob job{problem, shares.view, statistics, upstream, gradient, gradient_strides};
   if (!problem.softmax) job.problem.strides = gradient_strides;
@@ -130,8 +130,14 @@ void backward(const Problem& problem, const void* statistics, Upstream upstream,
   }
 
   const auto kernel = LANEWISE_DISPATCH(loss_backward);
-  for_each_block(problem.rows(), rows_per_block(job.problem), problem.classes, team,
-                 [&](int64_t, int64_t first, int rows) { kernel(job, first, rows); });
+  const int64_t block_rows = rows_per_block(job.problem);
+  std::vector<BadTarget> found(ceil_div(problem.rows(), block_rows));
+  for_each_block(
+      problem.rows(), block_rows, problem.classes, team,
+      [&](int64_t block, int64_t first, int rows) { found[block] = kernel(job, first, rows); });
+  const auto bad =
+      std::find_if(found.begin(), found.end(), [](BadTarget it) { return it.has_value(); });
+  return bad == found.end() ? BadTarget{} : *bad;
 }
 
 }  // namespace lanewise::loss

@@ -40,11 +40,13 @@ struct Problem {
   int64_t rows() const { return outer * inner; }
 };
 
+// The first target that is neither a class nor ignored. Such rows touch nothing out of bounds:
+// their loss and weight are NaN, and the backward takes them for class 0.
+using BadTarget = std::optional<int64_t>;
+
 struct Totals {
   double loss = 0, weight = 0;  // Over the rows that are not ignored.
-  // The first target that is neither a class nor ignored. Such rows touch nothing out of bounds:
-  // their loss and weight are NaN, and the backward takes them for class 0.
-  std::optional<int64_t> bad_target;
+  BadTarget bad_target;
 
   double mean() const;  // NaN when the weight is zero.
 };
@@ -62,8 +64,8 @@ struct Upstream {
 };
 
 // Writes every element of `gradient`, which has the scores' dtype and shape. Its stride must be 1
-// along the classes or along the inner axis.
-void backward(const Problem& problem, const void* statistics, Upstream upstream, void* gradient,
-              Strides gradient_strides, Team team);
+// along the classes or along the inner axis. The targets may have changed since the forward.
+BadTarget backward(const Problem& problem, const void* statistics, Upstream upstream,
+                   void* gradient, Strides gradient_strides, Team team);
 
 }  // namespace lanewise::loss

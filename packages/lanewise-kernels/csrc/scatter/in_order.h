@@ -17,20 +17,15 @@ Sums<T> sums_at(Acc<T>* data, int64_t rows, int64_t stride) {
   return {data, stride, rows * stride * sizeof(Acc<T>) <= (256 << 10)};
 }
 
-// Calls `add` with these rows of sums, or with a copy on the stack that then replaces them.
+// Calls `add` with these rows of sums, or with new ones on the stack that are then added to them.
 template <class T, class Fn>
 void with_unshared_sums(Acc<T>* data, int64_t rows, int64_t width, int64_t stride, int64_t entries,
                         Fn add) {
   alignas(64) Acc<T> stack[kStackSumsBytes / sizeof(Acc<T>)];
-  const bool worth_copying = rows * width <= std::ssize(stack) && entries >= 16 * rows;
-  const auto copy = [&](const Acc<T>* from, int64_t from_stride, Acc<T>* to, int64_t to_stride) {
-    if (stride == width) return void(std::copy_n(from, rows * width, to));
-    for (int64_t i = 0; i < rows; ++i)
-      std::copy_n(from + i * from_stride, width, to + i * to_stride);
-  };
-  if (worth_copying) copy(data, stride, stack, width);
-  add(worth_copying ? sums_at<T>(stack, rows, width) : sums_at<T>(data, rows, stride));
-  if (worth_copying) copy(stack, width, data, stride);
+  const bool on_stack = rows * width <= std::ssize(stack) && entries >= 16 * rows;
+  if (on_stack) std::fill_n(stack, rows * width, kNoSum);
+  add(on_stack ? sums_at<T>(stack, rows, width) : sums_at<T>(data, rows, stride));
+  if (on_stack) add_summed_rows(data, stride, stack, rows, width);
 }
 
 // Entry i is source row `first + i`, or `first + offsets[i]` where there are offsets.

@@ -75,14 +75,13 @@ void sum_interleaved_slices(const Problem& problem, Window window, const Plan& p
       std::copy_n(sums + row, N, square);
       transpose(square);
       for (int lane = 0; lane < slices.size(); ++lane) {
-        T* dest = first.dest + lane * problem.dest_outer_stride + row;
-        store(dest, load(dest) + square[lane]);
+        add_if_summed<T>(first.dest + lane * problem.dest_outer_stride + row, square[lane]);
       }
     }
     for (; row < rows; ++row) {
       for (int lane = 0; lane < slices.size(); ++lane) {
-        T& dest = first.dest[lane * problem.dest_outer_stride + row * first.dest_stride];
-        dest = narrow<T>(widen(dest) + sums[row][lane]);
+        T* dest = first.dest + lane * problem.dest_outer_stride + row * first.dest_stride;
+        add_if_summed<T>(dest, sums[row][lane]);
       }
     }
   };

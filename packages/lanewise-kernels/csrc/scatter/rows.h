@@ -1,6 +1,9 @@
 // Row arithmetic that the strategies share.
 #pragma once
 
+#include <cmath>
+#include <utility>
+
 #include "base/vec.h"
 #include "scatter/keys.h"
 
@@ -8,7 +11,9 @@ namespace lanewise::scatter::LANEWISE_ISA {
 
 using namespace lanewise::LANEWISE_ISA;
 
-// Sums start here rather than at +0.0, so that a row which receives nothing keeps its sign.
+// Sums start here rather than at +0.0, because adding it changes no number. So a sum that is still
+// here needs no writing, which is how rows that no index names are left alone: another process may
+// be updating them in shared memory.
 constexpr float kNoSum = -0.0f;
 
 // One outer slice of the problem, typed.
@@ -114,15 +119,65 @@ void add_strided_row(Acc<T>* sums, const T* row, int64_t stride, int64_t width, 
   }
 }
 
-// Adds densely packed sums to a range of dest's rows.
+template <class T>
+LANEWISE_INLINE void add_if_summed(T* dest, Acc<T> sum) {
+  if (sum != 0 || !std::signbit(sum)) *dest = narrow<T>(widen(*dest) + sum);
+}
+
+// One bit for each lane that is not kNoSum.
+template <class T>
+LANEWISE_INLINE unsigned summed_lanes(Vec<T> sums) {
+  using Bits = decltype(sums < sums);
+  const Bits summed = (Bits)sums != (Bits)splat<T>(kNoSum);
+#if defined(__AVX512F__)
+  return sizeof(Acc<T>) == 8 ? _mm512_movepi64_mask((__m512i)summed)
+                             : _mm512_movepi32_mask((__m512i)summed);
+#elif defined(__AVX2__)
+  return sizeof(Acc<T>) == 8 ? _mm256_movemask_pd((__m256d)summed)
+                             : _mm256_movemask_ps((__m256)summed);
+#else
+  unsigned lanes = 0;
+  for (int i = 0; i < kLanes<T>; ++i) lanes |= (summed[i] & 1) << i;
+  return lanes;
+#endif
+}
+
+// The same for a vector of sums.
+template <class T>
+LANEWISE_INLINE void add_if_summed(T* dest, Vec<T> sums) {
+  const unsigned lanes = summed_lanes<T>(sums);
+  const Vec<T> totals = load(dest) + sums;
+#if defined(__AVX512F__)
+  store_lanes(dest, totals, lanes);
+#else
+  // Which rows are named cannot be predicted, so unwanted stores go aside rather than branch.
+  T aside[kLanes<T>];
+  const auto to = [&](bool wanted) {
+    return __builtin_expect_with_probability(wanted, true, 0.5) ? dest : aside;
+  };
+  if (((lanes + 1) & ((1u << kLanes<T>)-2)) == 0) return store(to(lanes), totals);  // All or none.
+  T narrowed[kLanes<T>];
+  store(narrowed, totals);
+#pragma GCC unroll 8
+  for (int i = 0; i < kLanes<T>; ++i) to(lanes >> i & 1)[i] = narrowed[i];
+#endif
+}
+
+// Adds densely packed sums to the rows that have received any.
+template <class T>
+void add_summed_rows(T* dest, int64_t stride, const Acc<T>* sums, int64_t rows, int64_t width) {
+  if (stride == width) width *= std::exchange(rows, 1);
+  for (; rows > 0; --rows, dest += stride, sums += width) {
+    int64_t c = 0;
+    for (; c + kLanes<T> <= width; c += kLanes<T>) add_if_summed<T>(dest + c, load(sums + c));
+    for (; c < width; ++c) add_if_summed<T>(dest + c, sums[c]);
+  }
+}
+
 template <class T>
 void add_rows_to_dest(const Slice<T>& slice, Range rows, const Acc<T>* sums) {
-  T* dest = slice.dest + rows.begin * slice.dest_stride;
-  const bool dense = slice.dest_stride == slice.width;
-  const int64_t pieces = dense ? 1 : rows.size(), width = slice.width * rows.size() / pieces;
-  for (int64_t i = 0; i < pieces; ++i) {
-    add_row(dest + i * slice.dest_stride, sums + i * width, width);
-  }
+  add_summed_rows(slice.dest + rows.begin * slice.dest_stride, slice.dest_stride, sums, rows.size(),
+                  slice.width);
 }
 
 // Cores that write to one cache line pass it back and forth, which costs more than the additions.

@@ -51,13 +51,18 @@ class SortedEntries {
 template <class T>
 LANEWISE_INLINE void add_four_rows(Acc<T>* sums, const T* const (&rows)[4],
                                    const T* const (&later)[4], int64_t width, Acc<T> alpha) {
-  for (int64_t c = 0; c < width; c += kLanes<T>) {
+  int64_t c = 0;
+  for (; c + kLanes<T> <= width; c += kLanes<T>) {
     Vec<T> total = load(sums + c);
     for (int j = 0; j < 4; ++j) {
       __builtin_prefetch(later[j] + c);
       total += alpha * load(rows[j] + c);
     }
     store(sums + c, total);
+  }
+  for (int j = 0; j < 4; ++j) {
+    __builtin_prefetch(later[j] + width - 1);  // A row that is not aligned ends in one more line.
+    if (c < width) add_tail<kLanes<T> / 2>(sums + c, rows[j] + c, width, alpha);
   }
 }
 
@@ -76,8 +81,7 @@ void sum_tile(const Slice<T> slice, const SortedEntries& sorted, Range tile, Acc
     i = std::min(i + ahead, last);
     return Coming<T, T>{row(i), slice.dest + entries[i].key * slice.dest_stride};
   };
-  const bool in_fours = dense && width % kLanes<T> == 0;
-  const int64_t lead = std::max<int64_t>(ahead, 4);
+  const int64_t lead = std::max<int64_t>(2 * ahead, 4);
   // Even a cut run is summed here: its partial row lies beside those of other threads.
   alignas(64) Acc<T> sums[kColumnBlock];
   for (int64_t i = tile.begin, end; i < tile.end; i = end) {
@@ -92,7 +96,10 @@ void sum_tile(const Slice<T> slice, const SortedEntries& sorted, Range tile, Acc
       continue;
     }
     std::fill_n(sums, width, kNoSum);
-    for (; in_fours && i + 4 <= end; i += 4) {
+    // Summing the run takes about as long as fetching its row of dest.
+    for (int64_t c = 0; c < width; c += 64 / sizeof(T)) __builtin_prefetch(dest + c);
+    __builtin_prefetch(dest + width - 1);
+    for (; dense && i + 4 <= end; i += 4) {
       const T *rows[4], *later[4];
       for (int j = 0; j < 4; ++j) {
         rows[j] = row(i + j);

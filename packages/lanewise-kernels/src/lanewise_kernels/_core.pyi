@@ -42,7 +42,7 @@ class LossProblem:
         strides: tuple[int, ...],
         threads: int,
         /,
-    ) -> None: ...
+    ) -> int | None: ...
 
 MAX_SCATTER_INDICES: int
 

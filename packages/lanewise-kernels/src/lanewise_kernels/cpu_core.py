@@ -1,5 +1,7 @@
 """What every call from a torch tensor into the C++ core needs."""
 
+from collections.abc import Callable
+
 import torch
 
 from lanewise_kernels.native import WHY_MISSING, core
@@ -13,6 +15,11 @@ DTYPE_NAMES = {
     torch.float32: "float32",
     torch.float64: "float64",
 }
+
+address: Callable[[torch.Tensor], int] = getattr(
+    torch.Tensor, "const_data_ptr", torch.Tensor.data_ptr
+)
+"""Of a tensor that is only read. ``data_ptr`` would make a copy-on-write tensor take its copy."""
 
 
 def on_huge_pages(fresh: torch.Tensor) -> torch.Tensor:

@@ -114,3 +114,14 @@ def test_a_forked_child_computes_the_same_loss():
     assert results.get(timeout=120) == expected.item()
     child.join()
     torch.testing.assert_close(expected, F.cross_entropy(*case))
+
+
+@pytest.mark.parametrize("name", LOSSES)
+@pytest.mark.parametrize("shape", [(1100, 17), (13, 9, 101)])
+@pytest.mark.parametrize("bad", [5000, -1])
+def test_a_target_that_goes_out_of_range_before_the_backward_raises(isa, name, shape, bad):
+    scores, target = random_case(shape, torch.float32)
+    loss = getattr(lw, name)(scores.requires_grad_(), target)
+    target.numpy().flat[-2] = bad  # Autograd does not see a write through NumPy.
+    with pytest.raises(IndexError, match=f"Target {bad} is out of bounds"):
+        loss.backward()

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from lanewise_kernels.cpu_core import DTYPE_NAMES, on_huge_pages
+from lanewise_kernels.cpu_core import DTYPE_NAMES, address, on_huge_pages
 from lanewise_kernels.loss.tensors import (
     MEAN,
     NONE,
@@ -66,7 +66,7 @@ def backward(
         per_row = upstream.to(wide_dtype(scores.dtype)).contiguous()
     else:
         uniform = upstream.item()
-    _problem(planes, target, weight, options).backward(
+    bad_target = _problem(planes, target, weight, options).backward(
         _address(statistics),
         _address(per_row),
         uniform,
@@ -75,6 +75,8 @@ def backward(
         gradient.stride(),
         torch.get_num_threads(),
     )
+    if bad_target is not None:  # It was written since the forward, behind autograd's back.
+        raise out_of_bounds(bad_target, planes.shape[1])
 
 
 def _set(scalar: Tensor, value: float) -> None:
@@ -100,10 +102,10 @@ def _problem(
     return core.LossProblem(
         DTYPE_NAMES[planes.dtype],
         planes.shape,
-        planes.data_ptr(),
+        address(planes),
         planes.stride(),
         target.itemsize,
-        target.data_ptr(),
+        address(target),
         _address(weight),
         options.ignore_index,
         options.softmax,
@@ -112,4 +114,4 @@ def _problem(
 
 
 def _address(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
+    return 0 if tensor is None else address(tensor)

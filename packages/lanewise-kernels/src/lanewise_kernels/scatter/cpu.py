@@ -1,11 +1,11 @@
 """Scatter-accumulate on the CPU: the call into the C++ core."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Literal
 
 import torch
 
-from lanewise_kernels.cpu_core import DTYPE_NAMES
+from lanewise_kernels.cpu_core import DTYPE_NAMES, address
 from lanewise_kernels.devices import host_cpu
 from lanewise_kernels.native import core
 from lanewise_kernels.scatter.cpu_plan import ScatterCpuTuning
@@ -28,34 +28,45 @@ def scatter_add_(
     """``dest[o, row[i], :] += alpha * source[o, i, :]``, where ``row`` ravels the indices.
 
     Row ``skip`` receives nothing. An index out of range raises ``IndexError``, naming its entry
-    of ``dims``, before anything is written. The core chooses the ``strategy`` unless one is given.
+    of ``dims``, before anything is written. Rows that no index names are not written.
+    The core chooses the ``strategy`` unless one is given.
     """
-    target = dest
-    if dest.shape[2] > 1 and dest.stride(2) != 1:
-        if dest.shape[0] == 1:  # A transposed matrix: its columns are the outer slices.
-            target = dest = dest.transpose(0, 2)
-            source = source.transpose(0, 2)
-        else:
-            target = dest.contiguous()
-    outer, rows, width = target.shape
-    core.scatter_add(
-        DTYPE_NAMES[dest.dtype],
-        (outer, rows, source.shape[1], width),
-        target.data_ptr(),
-        target.stride()[:2],
-        source.data_ptr(),
-        source.stride(),
-        [
-            (index.data_ptr(), index.dtype == torch.int64, index.stride(0), bound, dim)
-            for index, bound, dim in zip(indices, bounds, dims or range(len(bounds)), strict=True)
-        ],
-        alpha,
-        wrap_negative,
-        -1 if skip is None else skip,
-        torch.get_num_threads(),
-        torch.are_deterministic_algorithms_enabled(),
-        ScatterCpuTuning.on(host_cpu()).parallel_from,
-        strategy,
-    )
-    if target is not dest:
-        dest.copy_(target)
+    columns = [
+        (address(index), index.dtype == torch.int64, index.stride(0), bound, dim)
+        for index, bound, dim in zip(indices, bounds, dims or range(len(bounds)), strict=True)
+    ]
+    for dest_part, source_part in _with_adjacent_columns(dest, source):
+        outer, rows, width = dest_part.shape
+        core.scatter_add(
+            DTYPE_NAMES[dest.dtype],
+            (outer, rows, source_part.shape[1], width),
+            dest_part.data_ptr(),
+            dest_part.stride()[:2],
+            address(source_part),
+            source_part.stride(),
+            columns,
+            alpha,
+            wrap_negative,
+            -1 if skip is None else skip,
+            torch.get_num_threads(),
+            torch.are_deterministic_algorithms_enabled(),
+            ScatterCpuTuning.on(host_cpu()).parallel_from,
+            strategy,
+        )
+
+
+def _with_adjacent_columns(
+    dest: torch.Tensor, source: torch.Tensor
+) -> Iterable[tuple[torch.Tensor, torch.Tensor]]:
+    """Views that cover both, in which a row of ``dest`` is one piece of memory, as the core needs.
+
+    Working on a copy would write back rows that no index names, which are not ours to write.
+    """
+    if dest.shape[2] <= 1 or dest.stride(2) == 1:
+        return ((dest, source),)
+    # The outer axis and the columns play the same part, so they may change places.
+    if dest.stride(0) == 1 or dest.shape[0] < dest.shape[2]:
+        dest, source = dest.transpose(0, 2), source.transpose(0, 2)
+    if dest.shape[2] <= 1 or dest.stride(2) == 1:
+        return ((dest, source),)
+    return zip(dest.split(1, 2), source.split(1, 2), strict=True)
