@@ -16,7 +16,8 @@ from loss_testing import (
 )
 
 import lanewise_kernels.torch as lw
-from lanewise_kernels.loss.cpu import REUSED_FROM_BYTES
+from lanewise_kernels.loss.cpu_plan import REUSED_FROM_BYTES, nll_size
+from lanewise_kernels.loss.plan import LossCpuTuning
 
 # Several blocks of 512 rows, cut in the middle of samples; several pieces of 1,024 classes.
 SHAPES = [
@@ -125,3 +126,18 @@ def test_a_target_that_goes_out_of_range_before_the_backward_raises(isa, name, s
     target.numpy().flat[-2] = bad  # Autograd does not see a write through NumPy.
     with pytest.raises(IndexError, match=f"Target {bad} is out of bounds"):
         loss.backward()
+
+
+@pytest.mark.parametrize(
+    ("rows", "classes", "needs_gradient", "ours"),
+    [
+        (32, 50_257, True, False),
+        (256, 50_257, True, True),
+        (256, 50_257, False, False),
+        (65_536, 10, True, True),
+        (65_536, 10, False, False),
+        (1_000_000, 10, False, True),
+    ],
+)
+def test_nll_is_sized_by_its_rows_until_the_gradient_is_large(rows, classes, needs_gradient, ours):
+    assert (nll_size(rows, classes, 4, needs_gradient) >= LossCpuTuning().nll_stock_below) == ours

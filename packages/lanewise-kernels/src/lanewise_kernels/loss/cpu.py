@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from lanewise_kernels.cpu_core import DTYPE_NAMES, address, on_huge_pages
+from lanewise_kernels.loss.cpu_plan import REUSED_FROM_BYTES
 from lanewise_kernels.loss.tensors import (
     MEAN,
     NONE,
@@ -14,8 +15,6 @@ from lanewise_kernels.loss.tensors import (
 )
 from lanewise_kernels.native import core
 
-# Below this glibc keeps freed memory itself; from here on it maps every allocation afresh.
-REUSED_FROM_BYTES = 32 << 20
 _LARGEST_FLOAT16 = torch.finfo(torch.float16).max
 
 
