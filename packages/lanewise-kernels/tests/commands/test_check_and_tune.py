@@ -2,6 +2,9 @@
 
 import dataclasses
 import json
+import os
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -12,16 +15,17 @@ import lanewise_kernels.torch as lw
 from lanewise_kernels.cli import main
 from lanewise_kernels.devices import INTERPRETER, host_cpu
 from lanewise_kernels.loss.plan import LossCpuTuning
+from lanewise_kernels.operations import FAMILIES, OPERATIONS
 from lanewise_kernels.profiles import NEVER, profile_path
 from lanewise_kernels.scatter import cpu
 from lanewise_kernels.scatter.plan import ScatterGpuTuning
+from lanewise_kernels.scatter.trials import ScatterTrial
 from lanewise_kernels.scatter.workloads import ScatterWorkload
 from lanewise_kernels.trials import bench as bench_module
+from lanewise_kernels.trials import load
 from lanewise_kernels.trials.bench import Bench
 from lanewise_kernels.trials.check import checks, run_check
-from lanewise_kernels.trials.searches import search_for
-from lanewise_kernels.trials.trial import ScatterTrial
-from lanewise_kernels.trials.tune import Search, Threshold, Tuner
+from lanewise_kernels.trials.tune import Search, Threshold, Tuner, search_for
 
 SMALL = ["--device", "cpu", "--elements", "8192"]
 CPU = torch.device("cpu")
@@ -32,6 +36,7 @@ pytestmark = pytest.mark.usefixtures("profile_folder")
 @pytest.fixture(autouse=True)
 def _short_batches(monkeypatch):
     monkeypatch.setattr(bench_module, "_BATCH_SECONDS", 1e-9)
+    monkeypatch.setattr(load, "_SHORTEST_SECONDS", 0)
 
 
 def spoil_scatter(monkeypatch, spoil):
@@ -50,16 +55,52 @@ def test_check_passes_and_prints_markdown(capsys):
     assert set(scatters) == set(losses) == {"cpu"}
     output = capsys.readouterr().out
     rows = [line.split("|")[1:-1] for line in output.splitlines() if line.startswith("|")][2:]
-    assert {row[0].strip() for row in rows} == {
-        "index_put",
-        "index_add",
-        "nll_loss",
-        "cross_entropy",
-    }
+    assert {row[0].strip() for row in rows} == set(OPERATIONS)
     assert {row[2].strip() for row in rows} == {"float16", "bfloat16", "float32", "float64"}
     assert {row[4].strip() for row in rows} == {"ok"}
     assert all(float(row[7]) > 0 and float(row[8]) > 0 for row in rows)
     assert torch.__version__ in output
+
+
+@pytest.mark.parametrize("operation", OPERATIONS)
+def test_each_operation_can_be_checked_alone_and_reaches_our_kernel(operation, capsys):
+    with counted(operation) as calls:
+        assert (
+            main(["check", "--device", "CPU", "--elements", "4k", "--only", operation, "--json"])
+            == 0
+        )
+    assert {row["operation"] for row in json.loads(capsys.readouterr().out)["checks"]} == {
+        operation
+    }
+    assert set(calls) == {"cpu"}
+
+
+def test_check_warns_while_another_process_takes_its_cpu(monkeypatch, capsys):
+    cpu = min(os.sched_getaffinity(0))
+    monkeypatch.setattr(load, "_SHORTEST_SECONDS", 0.5)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: {cpu})
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as spinner:
+        try:
+            os.sched_setaffinity(spinner.pid, {cpu})
+            assert main(["check", *SMALL, "--only", "embedding"]) == 0
+        finally:
+            spinner.kill()
+    output = capsys.readouterr()
+    assert "the machine is busy" in output.out
+    assert "the machine is busy" in output.err
+
+
+def test_its_own_work_does_not_make_the_machine_busy(monkeypatch):
+    """A stand-in for the kernel's counters, in which only this process runs."""
+
+    def counters(path):
+        return f"cpu0 {round(sum(os.times()[:4]) * os.sysconf('SC_CLK_TCK'))} 0 0 9 9 0 0 0 0 0"
+
+    monkeypatch.setattr(load.Path, "read_text", counters)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: {0})
+    watch = load.LoadWatch()
+    sum(range(10**7))
+    assert watch.warning() is None
 
 
 @pytest.mark.parametrize(
@@ -82,7 +123,9 @@ def test_check_fails_when_two_runs_differ_in_the_last_bit(monkeypatch):
     directions = iter([-torch.inf, torch.inf])
     spoil_scatter(monkeypatch, lambda dest: dest.nextafter_(dest.new_tensor(next(directions))))
     bench = Bench.open("cpu", 8192)
-    assert run_check(checks("scatter", bench)[0], bench).failure == "two runs gave different bits"
+    assert (
+        run_check(checks({"index_put"}, bench)[0], bench).failure == "two runs gave different bits"
+    )
 
 
 def test_check_sees_that_stock_loses_half_precision_sums():
@@ -107,7 +150,7 @@ def test_bad_arguments_are_named(command, arguments, message, capsys):
 
 def test_tune_saves_what_it_reports_and_calls_then_follow_it(monkeypatch, capsys):
     monkeypatch.setattr(Bench, "ratio", lambda *_: 0.5)
-    scores, target = torch.randn(40, 10), torch.randint(10, (40,))
+    scores, target = torch.randn(80, 10), torch.randint(10, (80,))
     with counted("nll_loss") as before:
         lw.nll_loss(scores, target)
     assert main(["tune", *SMALL, "--json"]) == 0
@@ -210,9 +253,9 @@ def test_a_threshold_is_the_size_from_which_we_win(setting, overhead, chosen):
     assert tuned(setting, thresholds={setting: Threshold(trials)}).chosen == chosen
 
 
-@pytest.mark.parametrize("operation", ["scatter", "loss"])
-def test_the_gpu_searches_name_real_settings_and_valid_trials(operation):
-    search = search_for(operation, Bench(CPU, "triton", INTERPRETER, 4096))
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_gpu_searches_name_real_settings_and_valid_trials(family):
+    search = search_for(family, Bench(CPU, "triton", INTERPRETER, 4096))
     fields = {field.name for field in dataclasses.fields(search.tunables)}
     assert {*search.trials_by_field, *search.thresholds} <= fields
     prepared = [*search.trials, *(p for some in search.trials_by_field.values() for p in some)]

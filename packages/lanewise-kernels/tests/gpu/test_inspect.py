@@ -11,9 +11,10 @@ from pathlib import Path
 import pytest
 
 from lanewise_kernels.cli import main
-from lanewise_kernels.commands import OPERATIONS, inspect
+from lanewise_kernels.commands import inspect
 from lanewise_kernels.devices import TARGETS
 from lanewise_kernels.gpu.cases import benchmark_cases
+from lanewise_kernels.operations import FAMILIES
 
 
 @pytest.fixture(scope="module")
@@ -30,7 +31,7 @@ def probed():
     return json.loads(subprocess.check_output([sys.executable, script], env=environment))
 
 
-@pytest.mark.parametrize("operation", OPERATIONS)
+@pytest.mark.parametrize("operation", FAMILIES)
 @pytest.mark.parametrize("target", TARGETS)
 def test_every_launch_meets_every_target(reports, target, operation):
     rows = [row for row in reports if (row["target"], row["operation"]) == (target, operation)]
@@ -69,7 +70,7 @@ def test_the_table_shows_the_figures_and_a_miss_fails(reports, monkeypatch, caps
 
 def test_an_unknown_workload_is_named(capsys):
     assert main(["inspect", "--only", "scatter", "--workload", "nonesuch"]) == 2
-    assert "no workload has 'nonesuch' in its name" in capsys.readouterr().err
+    assert "no workload has 'nonesuch' in its name: choose from hist" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(("vendor", "workgroups"), [("AMD", 350), ("NVIDIA", 444)])

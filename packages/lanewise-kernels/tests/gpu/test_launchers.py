@@ -7,11 +7,11 @@ import triton.language as tl
 from memory_watch import MemoryFault, needs_interpreter, watch_memory
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from lanewise_kernels.commands import OPERATIONS
 from lanewise_kernels.devices import TARGETS
 from lanewise_kernels.gpu.cases import benchmark_cases, small_cases
 from lanewise_kernels.gpu.launch import launch, recording
 from lanewise_kernels.gpu.numerics import round_to, widen
+from lanewise_kernels.operations import FAMILIES
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
@@ -19,7 +19,7 @@ DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 def every(cases):
     return [
         pytest.param(case, id=f"{operation}-{case.workload}")
-        for operation in OPERATIONS
+        for operation in FAMILIES
         for case in cases(operation)
     ]
 

@@ -1,13 +1,10 @@
 """The subcommands of ``lanewise-kernels``: each has ``configure(parser)`` and ``run(args)``."""
 
-import argparse
 import sys
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from rich.console import Console
-
-OPERATIONS = ("scatter", "loss")
 
 
 class CommandError(Exception):
@@ -29,13 +26,10 @@ def progress_console() -> "Console":
     return Console(markup=False, highlight=False, stderr=True)
 
 
-def add_operation_option(parser: argparse.ArgumentParser) -> None:
-    """``--only``, which leaves ``args.operations``."""
-    parser.add_argument(
-        "--only",
-        dest="operations",
-        nargs=1,
-        choices=OPERATIONS,
-        default=OPERATIONS,
-        help="one family of kernels (default: both)",
-    )
+def module_command(module: str) -> list[str]:
+    """``python -m module``, except that a torch/ in the user's current folder is not imported.
+
+    That is what ``-P`` does, from Python 3.11.
+    """
+    start = "import sys; sys.path[:] = filter(None, sys.path); import runpy"
+    return [sys.executable, "-c", f"{start}; runpy.run_module({module!r}, run_name='__main__')"]

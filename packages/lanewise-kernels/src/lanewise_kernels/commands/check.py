@@ -9,8 +9,9 @@ import json
 import math
 from typing import Any
 
-from lanewise_kernels.commands import _on_device, progress_console, report_console
+from lanewise_kernels.commands import _arguments, _on_device, progress_console, report_console
 from lanewise_kernels.profiles import ProfileError, read_profile
+from lanewise_kernels.trials.load import LoadWatch
 
 configure = _on_device.configure
 
@@ -19,8 +20,8 @@ def run(args: argparse.Namespace) -> int:
     bench = _on_device.open_bench(args)
     from lanewise_kernels.trials.check import checks, run_check
 
-    planned = [check for operation in args.operations for check in checks(operation, bench)]
-    outcomes = []
+    planned = checks(_arguments.chosen_operations(args), bench)
+    outcomes, watch = [], LoadWatch()
     with progress_console().status("Checking") as status:
         for number, check in enumerate(planned, 1):
             status.update(f"{number} of {len(planned)}: {check.operation}, {check.workload}")
@@ -32,6 +33,7 @@ def run(args: argparse.Namespace) -> int:
     report = _on_device.surroundings(bench) | {
         "profile": profile,
         "checks": outcomes,
+        "warnings": _on_device.warn_if_busy(watch),
         "ok": not any(outcome["failure"] for outcome in outcomes),
     }
     if args.json:
@@ -70,6 +72,8 @@ def _show(report: dict[str, Any]) -> None:
     console.print(f"profile: {json.dumps(report['profile']) if report['profile'] else 'none'}")
     console.print(table)
     console.print("Errors are against float64, in multiples of the allowed error: over 1 is wrong.")
+    for warning in report["warnings"]:  # Also here, so that it is pasted with the times.
+        console.print(f"Warning: {warning}")
     failed = [row for row in report["checks"] if row["failure"]]
     for row in failed:
         console.print(f"{row['operation']}, {row['workload']}: {row['failure']}")

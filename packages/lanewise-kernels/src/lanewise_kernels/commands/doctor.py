@@ -1,4 +1,4 @@
-"""Report versions, the GPU, rocBLAS's workspace and harmful settings, and try a small capture.
+"""Report versions, the CPU core, the GPU and harmful settings, and try a small graph capture.
 
 Exits with 1 if a setting is harmful or the capture fails.
 """
@@ -11,10 +11,10 @@ import os
 import platform
 import signal
 import subprocess
-import sys
 from typing import Any
 
-from lanewise_kernels.commands import CommandError
+from lanewise_kernels import native
+from lanewise_kernels.commands import CommandError, module_command
 
 _PACKAGES = ("lanewise-kernels", "torch", "triton", "jax", "jaxlib")
 # ROCm builds of PyTorch bring Triton under one of these names.
@@ -60,6 +60,10 @@ def _examine(timeout: float) -> dict[str, Any]:
             "rocblas": facts.get("rocblas"),
             "hip": facts.get("hip"),
         },
+        "cpu_core": {
+            "instructions": None if native.WHY_MISSING else native.core.active_isa(),
+            "why_missing": native.WHY_MISSING,
+        },
         "device": facts.get("device"),
         "architecture": architecture,
         "workspace": facts.get("workspace", expected),
@@ -83,8 +87,7 @@ def _version(package: str) -> str | None:
 def _probe(timeout: float) -> dict[str, Any]:
     from lanewise_kernels.capture import probe
 
-    # -P: a numpy.py or torch/ in the user's current folder must not be imported.
-    command = [sys.executable, "-P", "-m", probe.__name__]
+    command = module_command(probe.__name__)
     facts: dict[str, Any] = {}
     try:
         done = subprocess.run(command, capture_output=True, timeout=timeout)
@@ -110,8 +113,11 @@ def _show(report: dict[str, Any]) -> None:
     from lanewise_kernels.capture.settings import Finding
 
     device = " ".join(filter(None, (report["device"], report["architecture"])))
+    core = report["cpu_core"]
+    no_core = f"none, so the CPU runs the frameworks' own kernels: {core['why_missing']}"
     rows = {
         **{name: version or "not found" for name, version in report["versions"].items()},
+        "CPU core": core["instructions"] or no_core,
         "device": device or "no GPU found",
         "rocBLAS workspace": report["workspace"],
         "missing symbols": ", ".join(report["missing_symbols"]),

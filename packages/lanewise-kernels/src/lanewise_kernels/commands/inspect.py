@@ -8,14 +8,14 @@ import importlib.util
 import json
 import os
 import subprocess
-import sys
 import tempfile
 from collections.abc import Iterator
 from typing import Any
 
 from lanewise_kernels.commands import (
     CommandError,
-    add_operation_option,
+    _arguments,
+    module_command,
     progress_console,
     report_console,
 )
@@ -36,11 +36,20 @@ _COLUMNS = {
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--target", nargs="+", choices=TARGETS, default=["gfx942"], help="GPUs (default: gfx942)"
+        "--target",
+        action="extend",
+        nargs="+",
+        type=_arguments.targets,
+        metavar="GPU",
+        help=f"architectures ({', '.join(TARGETS)}) or models such as MI300X (default: gfx942)",
     )
-    add_operation_option(parser)
+    _arguments.add_only(parser)
     parser.add_argument(
-        "--workload", default="", metavar="TEXT", help="only workloads whose names contain this"
+        "--workload",
+        default="",
+        type=lambda text: text.strip().lower().replace("_", "-"),
+        metavar="TEXT",
+        help="only workloads whose names contain this",
     )
 
 
@@ -54,22 +63,33 @@ def run(args: argparse.Namespace) -> int:
             reports.append(report)
             status.update(f"Compiling for {report['target']}: {report['workload']}")
     if not reports:
-        raise CommandError(f"no workload has {args.workload!r} in its name")
+        choices = ", ".join(_workloads(args))
+        raise CommandError(f"no workload has {args.workload!r} in its name: choose from {choices}")
     if args.json:
         print(json.dumps(reports, indent=2))
     else:
-        for target in dict.fromkeys(args.target):
+        for target in _targets(args):
             _show([report for report in reports if report["target"] == target], target)
     return int(any(report["missed"] for report in reports))
 
 
+def _targets(args: argparse.Namespace) -> list[str]:
+    return list(dict.fromkeys(name for some in args.target or [["gfx942"]] for name in some))
+
+
+def _workloads(args: argparse.Namespace) -> list[str]:
+    from lanewise_kernels.gpu.cases import benchmark_cases
+
+    families = _arguments.chosen_families(args)
+    return [case.workload for family in families for case in benchmark_cases(family)]
+
+
 def _compile(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
-    # -P: a torch/ or triton/ in the user's current folder must not be imported.
-    command = [sys.executable, "-P", "-m", "lanewise_kernels.gpu.inspection"]
+    command = module_command("lanewise_kernels.gpu.inspection")
     with (
         tempfile.TemporaryFile("w+", errors="replace") as errors,
         subprocess.Popen(
-            [*command, ",".join(dict.fromkeys(args.target)), args.workload, *args.operations],
+            [*command, ",".join(_targets(args)), args.workload, *_arguments.chosen_families(args)],
             env=os.environ | {"TRITON_INTERPRET": "0"},
             stdout=subprocess.PIPE,
             stderr=errors,

@@ -9,7 +9,13 @@ import json
 import sys
 from typing import Any
 
-from lanewise_kernels.commands import CommandError, _on_device, progress_console, report_console
+from lanewise_kernels.commands import (
+    CommandError,
+    _arguments,
+    _on_device,
+    progress_console,
+    report_console,
+)
 from lanewise_kernels.profiles import (
     NEVER,
     ProfileError,
@@ -17,6 +23,7 @@ from lanewise_kernels.profiles import (
     profile_path,
     save_profile,
 )
+from lanewise_kernels.trials.load import LoadWatch
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -28,17 +35,16 @@ def run(args: argparse.Namespace) -> int:
     bench = _on_device.open_bench(args)
     import torch
 
-    from lanewise_kernels.trials.searches import search_for
-    from lanewise_kernels.trials.tune import BrokenKernelError, Tuner
+    from lanewise_kernels.trials.tune import BrokenKernelError, Tuner, search_for
 
     path = profile_path(bench.description)
-    findings, tuned = [], []
+    findings, tuned, watch = [], [], LoadWatch()
     try:
         if not args.dry_run:
             check_can_save(bench.description)  # Now, rather than after minutes of measuring.
         with progress_console().status("Tuning") as status:
-            for operation in args.operations:
-                tuner = Tuner(search_for(operation, bench), bench)
+            for family in _arguments.chosen_families(args):
+                tuner = Tuner(search_for(family, bench), bench)
                 for setting in tuner.settings():
                     status.update(f"Tuning {tuner.best.section}: {setting}")
                     findings.append(dataclasses.asdict(tuner.tune(setting)))
@@ -59,6 +65,7 @@ def run(args: argparse.Namespace) -> int:
 
     report = _on_device.surroundings(bench)
     report |= {"findings": findings, "saved": None if args.dry_run else str(path)}
+    report["warnings"] = _on_device.warn_if_busy(watch)
     if args.json:
         print(json.dumps(report, indent=2))
     else:

@@ -12,6 +12,7 @@ from typing import Literal, NamedTuple
 
 import torch
 
+from lanewise_kernels import native
 from lanewise_kernels.devices import Device, describe
 from lanewise_kernels.frameworks import require
 
@@ -36,21 +37,14 @@ class Bench:
     """The most elements of any one input."""
 
     @classmethod
-    def open(cls, name: str | None, elements: int | None = None) -> "Bench":
-        """On the named device, or else on the first GPU, or else on the CPU."""
-        gpus = torch.cuda.device_count()
-        if name == "cpu" or (name is None and not gpus):
-            device = torch.device("cpu")
-            return cls(device, "cpu", describe(device), elements or 2**23)
-        names = [f"cuda:{index}" for index in range(gpus)]
-        if (wanted := "cuda:0" if name in (None, "cuda") else name) not in names:
-            raise DeviceError(
-                f"torch {torch.__version__} sees no device {name!r}: "
-                f"choose from {', '.join(['cpu', *names])}"
-            )
-        require("triton")
-        device = torch.device(wanted)
-        return cls(device, "triton", describe(device), elements or 2**26)
+    def open(cls, device: torch.device | str, elements: int | None = None) -> "Bench":
+        device = torch.device(device)
+        if device.type != "cpu":
+            require("triton")
+            return cls(device, "triton", describe(device), elements or 2**26)
+        if native.WHY_MISSING:
+            raise DeviceError(f"there is no CPU core to measure: {native.WHY_MISSING}")
+        return cls(device, "cpu", describe(device), elements or 2**23)
 
     def versions(self) -> dict[str, str]:
         """What a figure measured here depends on, beside the device."""

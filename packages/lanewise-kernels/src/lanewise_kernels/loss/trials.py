@@ -1,0 +1,126 @@
+"""What ``lanewise-kernels check`` and ``tune`` run for the losses."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+import lanewise_kernels.torch as lw
+from lanewise_kernels.loss.cpu_plan import NLL_CLASSES_COUNTED
+from lanewise_kernels.loss.plan import LossCpuTuning, LossGpuTuning
+from lanewise_kernels.loss.workloads import LossWorkload, loss_workloads
+from lanewise_kernels.trials.bench import Bench
+from lanewise_kernels.trials.check import Check
+from lanewise_kernels.trials.trial import Results, Trial
+from lanewise_kernels.trials.tune import Prepare, Search, Threshold
+
+_Loss = Literal["nll_loss", "cross_entropy"]
+
+
+class LossTrial(Trial):
+    """The mean loss and its gradient. ``with_options`` weights, ignores and smooths."""
+
+    summing_error = 2e-5
+
+    def __init__(
+        self, workload: LossWorkload, device: torch.device, with_options: bool = False
+    ) -> None:
+        super().__init__(device)
+        self._operation = workload.operation
+        self._scores = self._draw(workload.shape, workload.dtype).requires_grad_()
+        self._target = torch.from_numpy(workload.targets()).to(device)
+        self._weight: Tensor | None = None
+        self._options: dict[str, Any] = {}
+        if with_options:
+            self._weight = self._draw((workload.classes,), workload.dtype).abs() + 0.5
+            self._target.view(-1)[1::7] = -100
+            if workload.operation == "cross_entropy":
+                self._options["label_smoothing"] = 0.1
+
+    def ours(self) -> Results:
+        return self._run(lw, self._scores, self._target, self._weight)
+
+    def stock(self) -> Results:
+        return self._run(functional, self._scores, self._target, self._weight)
+
+    def _run(self, module: Any, scores: Tensor, target: Tensor, weight: Tensor | None) -> Results:
+        loss = getattr(module, self._operation)(scores, target, weight, **self._options)
+        return [loss.detach(), *torch.autograd.grad(loss, scores)]
+
+    def _exact(self) -> list[tuple[Tensor, Tensor]]:
+        scores = self._scores.detach().cpu().double().requires_grad_()
+        weight = None if self._weight is None else self._weight.cpu().double()
+        loss, gradient = self._run(functional, scores, self._target.cpu(), weight)
+        # Terms can cancel, so a result near zero is held to the size of a typical one.
+        return [(loss, loss.abs() + 1), (gradient, gradient.abs() + gradient.abs().mean())]
+
+
+def checks(bench: Bench) -> Iterator[Check]:
+    """One for each way that the kernels lay out their work, in every dtype."""
+    known = {workload.name: workload for workload in loss_workloads()}
+    names = ("nll", "nll-spatial", "cross-entropy", "cross-entropy-spatial")
+    workloads = [known[name] for name in (*names, "cross-entropy-gpt2-bf16")] + [
+        LossWorkload("nll-options", "nll_loss", (4096, 100), "float64"),
+        LossWorkload("cross-entropy-options", "cross_entropy", (100_000, 100), "float16"),
+        LossWorkload("cross-entropy-few-rows", "cross_entropy", (16, 131_072)),
+    ]
+    for workload in workloads:
+        small = _shrink(workload, bench.elements)
+        name = small.name.removesuffix("-bf16").removeprefix("nll").removeprefix("cross-entropy")
+        yield Check(
+            small.operation,
+            name.lstrip("-") or "narrow",
+            small.dtype,
+            " x ".join(map(str, small.shape)),
+            partial(LossTrial, small, bench.device, with_options=name == "-options"),
+        )
+
+
+def search(bench: Bench) -> Search:
+    """Which shapes each tunable is judged on."""
+    return _search_on_cpu(bench) if bench.backend == "cpu" else _search_on_gpu(bench)
+
+
+def _search_on_cpu(bench: Bench) -> Search:
+    return Search(LossCpuTuning, thresholds=_thresholds(bench))
+
+
+def _search_on_gpu(bench: Bench) -> Search:
+    def trial(operation: _Loss, *shape: int, dtype: str = "float32") -> Prepare:
+        workload = _shrink(LossWorkload("", operation, shape, dtype), bench.elements)
+        return partial(LossTrial, workload, bench.device)
+
+    wide = [trial("cross_entropy", 2048, 50_257, dtype=dtype) for dtype in ("float32", "bfloat16")]
+    narrow = [trial("cross_entropy", 4_000_000, 10), trial("cross_entropy", 8, 21, 512, 512)]
+    by_field = {
+        "vectors_per_lane": wide,
+        "rows_per_lane": [*narrow, trial("nll_loss", 4_000_000, 10)],
+        "workgroups_per_unit": [trial("cross_entropy", 128, 131_072)],
+        "single_workgroup_rows": [trial("nll_loss", rows, 100) for rows in (8192, 32_768)],
+    }
+    return Search(LossGpuTuning, [*wide, *narrow], by_field, _thresholds(bench))
+
+
+def _thresholds(bench: Bench) -> dict[str, Threshold]:
+    def trials(operation: _Loss, size: int) -> list[Trial]:
+        by_rows = operation == "nll_loss" and bench.backend == "cpu"
+        classes = NLL_CLASSES_COUNTED if by_rows else 128
+        return [LossTrial(LossWorkload("", operation, (size // classes, classes)), bench.device)]
+
+    return {
+        "nll_stock_below": Threshold(partial(trials, "nll_loss")),
+        "cross_entropy_stock_below": Threshold(partial(trials, "cross_entropy")),
+    }
+
+
+def _shrink(workload: LossWorkload, elements: int) -> LossWorkload:
+    """With a smaller batch, then smaller images, and as many classes as before."""
+    shape = list(workload.shape)
+    for axis in (0, *range(2, len(shape))):
+        shape[axis] = min(shape[axis], max(2, elements * shape[axis] // math.prod(shape)))
+    return replace(workload, shape=tuple(shape))
