@@ -73,6 +73,12 @@ def oldest_triton(session: nox.Session) -> None:
 
 
 @nox.session
+def compatibility(session: nox.Session) -> None:
+    """Install and run on the oldest and newest Python, torch and JAX: -- [END...] [--tests ...]."""
+    session.run(sys.executable, "-m", "ci.compatibility", *session.posargs, env=SHARE_CORES)
+
+
+@nox.session
 def rocm(session: nox.Session) -> None:
     """Test against real ROCm libraries, with no GPU needed: -- [PYTEST ARGUMENTS]."""
     python = prepare(session, "tests")

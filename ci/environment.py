@@ -85,6 +85,7 @@ class Environment:
             # where a container forbids it, which would make every start several times slower.
             "PYTHONPYCACHEPREFIX": str(self.folder / "bytecode"),
             "PYTHONDONTWRITEBYTECODE": "",
+            "LANEWISE_CPU_CORE": "required",  # The tests and benchmarks would mean little without.
             "ORT_DISABLE_TELEMETRY": "1",  # PyPI's ONNX Runtime would report on our runs.
         }
 

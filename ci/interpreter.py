@@ -92,7 +92,7 @@ def lender(python: str) -> Interpreter:
     user = probe(python)
     if user.version < OLDEST_PYTHON:
         raise SetupError(
-            f"{user.python} is Python {dotted(user.version)}, and Lanewise needs "
+            f"{user.python} is Python {dotted(user.version)}, and the nox sessions need "
             f"{dotted(OLDEST_PYTHON)} or later. Activate one, or name it in LANEWISE_PYTHON."
         )
     if os.environ.get("LANEWISE_CPU") == "1":

@@ -3,9 +3,12 @@
 This file runs alone, in an empty folder, with only the frameworks that JOBS names for the job.
 """
 
+import importlib.metadata
+import importlib.util
 import json
 import subprocess
 import sys
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 
@@ -35,16 +38,57 @@ def scatter_and_loss_in_torch() -> None:
 
 
 def scatter_in_jax() -> None:
+    import lanewise_kernels.jax as lwj
+
+    warnings.simplefilter("error", lwj.FallbackWarning)
+    _sum_and_differentiate_in_jax()
+
+
+def _sum_and_differentiate_in_jax() -> None:
     import jax
     import jax.numpy as jnp
 
     import lanewise_kernels.jax as lwj
-    from lanewise_kernels import _core
 
-    assert _core.xla_handlers(), "built without jaxlib's headers, so JAX cannot use the CPU core"
     arguments = jnp.zeros(4, jnp.bfloat16), jnp.full(ONES, 2), jnp.ones(ONES, jnp.bfloat16)
     total = jax.jit(lwj.index_add)(*arguments)
     assert total.tolist() == [0, 0, ONES, 0], total
+    gradient = jax.grad(lambda x: lwj.cross_entropy(lwj.take(x, [1, 1]), [0, 0]))(jnp.ones((2, 4)))
+    assert jnp.allclose(gradient, jnp.array([[0] * 4, [-0.75, 0.25, 0.25, 0.25]])), gradient
+
+
+def _doctor_on_the_core() -> dict[str, str]:
+    program = Path(sys.executable).with_name("lanewise-kernels")
+    # Its exit status is about the machine's GPU settings.
+    done = subprocess.run([program, "doctor", "--json"], stdout=subprocess.PIPE, check=False)
+    report = json.loads(done.stdout)
+    assert not report["error"], report
+    return dict(report["cpu_core"])
+
+
+def report_the_core() -> None:
+    assert _doctor_on_the_core()["instructions"]
+    version = importlib.metadata.version("lanewise-kernels")
+    assert command("lanewise-kernels", "--version").split() == ["lanewise-kernels", version]
+
+
+def install_without_a_compiler() -> None:
+    """Not among JOBS, since it is for a build that found none."""
+    assert "no working C++ compiler" in _doctor_on_the_core()["why_missing"]
+    if importlib.util.find_spec("jax"):
+        with warnings.catch_warnings(record=True) as caught:
+            _sum_and_differentiate_in_jax()
+        assert any("no working C++ compiler" in str(warning.message) for warning in caught)
+    if importlib.util.find_spec("torch"):
+        import torch
+
+        import lanewise_kernels.torch as lw
+
+        with lw.enabled():
+            index = torch.zeros(ONES, dtype=torch.int64)
+            total = torch.zeros(1, 64).index_add_(0, index, torch.ones(ONES, 64))
+        assert (total == ONES).all(), total
+        assert lw.stats()["index_add"] == {"cpu": 0, "triton": 0, "stock": 1}, lw.stats()
 
 
 def keep_what_a_worker_learned() -> None:
@@ -75,7 +119,11 @@ def tune_a_model() -> None:
 
 
 JOBS: dict[str, list[tuple[Callable[[], None], list[str]]]] = {
-    "lanewise-kernels": [(scatter_and_loss_in_torch, ["torch"]), (scatter_in_jax, ["jax"])],
+    "lanewise-kernels": [
+        (report_the_core, []),
+        (scatter_and_loss_in_torch, ["torch"]),
+        (scatter_in_jax, ["jax"]),
+    ],
     "lanewise-miopen": [(keep_what_a_worker_learned, [])],
     "lanewise-migraphx": [(tune_a_model, ["onnxruntime"])],
 }

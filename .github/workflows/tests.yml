@@ -12,6 +12,9 @@ concurrency:
   group: tests-${{ github.ref }}
   cancel-in-progress: true
 
+env:
+  LANEWISE_TORCH_INDEX: https://download.pytorch.org/whl/cpu
+
 jobs:
   test:
     name: ${{ matrix.run }} on ${{ matrix.python }}
@@ -22,7 +25,11 @@ jobs:
       matrix:
         include:
           - { python: "3.11", run: .ci/run }
+          - { python: "3.12", run: ./nox -s tests }
           - { python: "3.13", run: ./nox -s tests }
+          - { python: "3.11", run: ./nox -s compatibility -- oldest --tests }
+          - { python: "3.11", run: ./nox -s compatibility -- oldest-jax --tests }
+          - { python: "3.13", run: ./nox -s compatibility -- newest --tests }
           - { python: "3.11", run: ./nox -s oldest_triton }
           - { python: "3.11", run: ./nox -s dist }
     steps:
@@ -32,7 +39,11 @@ jobs:
           persist-credentials: false
       - uses: actions/setup-python@v6
         with:
-          python-version: ${{ matrix.python }}
+          # The last is the default. The others are for `compatibility`.
+          python-version: |
+            3.10
+            3.12
+            ${{ matrix.python }}
           cache: pip
           cache-dependency-path: ci/requirements/*.txt
       - run: ${{ matrix.run }}

@@ -1,7 +1,6 @@
 """What takes a process of its own: several devices, missing frameworks, refused handlers."""
 
 import ctypes
-import tomllib
 from pathlib import Path
 
 import pytest
@@ -74,5 +73,6 @@ except ImportError as error:
 
 
 def test_installing_does_not_install_jax():
+    tomllib = pytest.importorskip("tomllib")
     project = tomllib.loads((HERE.parents[1] / "pyproject.toml").read_text())["project"]
     assert not [name for name in project["dependencies"] if "jax" in name]
