@@ -1,6 +1,8 @@
 """The CPU core: every strategy on every instruction set, its memory bound, and its threads."""
 
 import multiprocessing
+import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -160,3 +162,23 @@ def test_forked_child_of_a_process_that_has_used_threads():
 def test_concurrent_callers():
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(histogram, range(16))) == [[100_000] * 4] * 16
+
+
+def test_other_threads_run_while_the_core_works():
+    """With no forced switches, the watcher sees a half-done sum only if the core lets it run."""
+    count, interval, seen = 1 << 22, sys.getswitchinterval(), set()
+    dest, index = torch.zeros(1, count, 1), torch.arange(count)
+    ends, source = dest.numpy()[0, :: count - 1, 0], torch.ones_like(dest)
+    sys.setswitchinterval(60)
+    try:
+        with ThreadPoolExecutor(1) as pool:
+            for _ in range(200):
+                work = pool.submit(scatter_add_, dest, [index], [count], source)
+                while not work.done():
+                    seen.add(float(ends[0] - ends[1]))
+                    time.sleep(0)
+                if any(seen):
+                    break
+    finally:
+        sys.setswitchinterval(interval)
+    assert any(seen)
