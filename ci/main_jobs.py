@@ -53,7 +53,8 @@ def _sum_and_differentiate_in_jax() -> None:
     arguments = jnp.zeros(4, jnp.bfloat16), jnp.full(ONES, 2), jnp.ones(ONES, jnp.bfloat16)
     total = jax.jit(lwj.index_add)(*arguments)
     assert total.tolist() == [0, 0, ONES, 0], total
-    gradient = jax.grad(lambda x: lwj.cross_entropy(lwj.take(x, [1, 1]), [0, 0]))(jnp.ones((2, 4)))
+    rows, target = jnp.ones(2, int), jnp.zeros(2, int)
+    gradient = jax.grad(lambda x: lwj.cross_entropy(lwj.take(x, rows), target))(jnp.ones((2, 4)))
     assert jnp.allclose(gradient, jnp.array([[0] * 4, [-0.75, 0.25, 0.25, 0.25]])), gradient
 
 
