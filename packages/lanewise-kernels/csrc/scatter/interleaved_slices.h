@@ -74,8 +74,15 @@ void sum_interleaved_slices(const Problem& problem, Window window, const Plan& p
     for (; first.dest_stride == 1 && row + N <= rows; row += N) {
       std::copy_n(sums + row, N, square);
       transpose(square);
-      for (int lane = 0; lane < slices.size(); ++lane) {
-        add_if_summed<T>(first.dest + lane * problem.dest_outer_stride + row, square[lane]);
+      // The slices share the index, so a row that is summed in one is named in all.
+      const bool all_named = summed_lanes<T>(square[0]) == (1u << N) - 1;
+      T* dest = first.dest + row;
+      for (int lane = 0; lane < slices.size(); ++lane, dest += problem.dest_outer_stride) {
+        if (all_named) {
+          store(dest, load(dest) + square[lane]);
+        } else {
+          add_if_summed<T>(dest, square[lane]);
+        }
       }
     }
     for (; row < rows; ++row) {

@@ -81,7 +81,7 @@ void sum_tile(const Slice<T> slice, const SortedEntries& sorted, Range tile, Acc
     i = std::min(i + ahead, last);
     return Coming<T, T>{row(i), slice.dest + entries[i].key * slice.dest_stride};
   };
-  const int64_t lead = std::max<int64_t>(2 * ahead, 4);
+  const int64_t lead = std::max(ahead, std::clamp<int64_t>(2 * ahead, 4, 16));
   // Even a cut run is summed here: its partial row lies beside those of other threads.
   alignas(64) Acc<T> sums[kColumnBlock];
   for (int64_t i = tile.begin, end; i < tile.end; i = end) {
@@ -96,9 +96,6 @@ void sum_tile(const Slice<T> slice, const SortedEntries& sorted, Range tile, Acc
       continue;
     }
     std::fill_n(sums, width, kNoSum);
-    // Summing the run takes about as long as fetching its row of dest.
-    for (int64_t c = 0; c < width; c += 64 / sizeof(T)) __builtin_prefetch(dest + c);
-    __builtin_prefetch(dest + width - 1);
     for (; dense && i + 4 <= end; i += 4) {
       const T *rows[4], *later[4];
       for (int j = 0; j < 4; ++j) {
