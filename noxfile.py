@@ -79,6 +79,13 @@ def compatibility(session: nox.Session) -> None:
 
 
 @nox.session
+def simulate(session: nox.Session) -> None:
+    """Run the kernel tests, or a script, as AMD machine code with no GPU: -- [--help]."""
+    python = prepare(session, "tests")
+    session.run(python, "-m", "ci.simulator", *session.posargs, env=SHARE_CORES)
+
+
+@nox.session
 def rocm(session: nox.Session) -> None:
     """Test against real ROCm libraries, with no GPU needed: -- [PYTEST ARGUMENTS]."""
     python = prepare(session, "tests")

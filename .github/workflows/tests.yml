@@ -31,6 +31,8 @@ jobs:
           - { python: "3.11", run: ./nox -s compatibility -- oldest-jax --tests }
           - { python: "3.13", run: ./nox -s compatibility -- newest --tests }
           - { python: "3.11", run: ./nox -s oldest_triton }
+          - { python: "3.11", run: ./nox -s simulate -- --target gfx90a }
+          - { python: "3.11", run: ./nox -s simulate -- --target gfx950 }
           - { python: "3.11", run: ./nox -s dist }
     steps:
       - uses: actions/checkout@v5

@@ -1,5 +1,6 @@
 # ruff: noqa: E402
 import os
+from pathlib import Path
 
 # Test workers share the cores, and OpenMP threads that spin would starve the other workers.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
@@ -8,8 +9,12 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-HAS_GPU = torch.cuda.is_available()
-if not HAS_GPU:
+from lanewise_kernels.devices import INTERPRETER, gpu_for_cpu_tensors
+
+SIMULATED = gpu_for_cpu_tensors() not in (None, INTERPRETER)  # Under `nox -s simulate`.
+HAS_GPU = torch.cuda.is_available() and not SIMULATED
+TRITON_RUNS_ON = "simulator" if SIMULATED else "gpu" if HAS_GPU else "interpreter"
+if TRITON_RUNS_ON == "interpreter":
     os.environ["TRITON_INTERPRET"] = "1"  # Read when a kernel is defined, so before any import.
 
 from kernel_testing import BackendUnderTest
@@ -26,6 +31,20 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
 )
 settings.load_profile("kernels")
+
+
+def pytest_collection_modifyitems(config, items):
+    if SIMULATED:
+        config.hook.pytest_deselected(items=list(filter(_has_no_use_for_a_simulator, items)))
+        items[:] = [item for item in items if not _has_no_use_for_a_simulator(item)]
+
+
+def _has_no_use_for_a_simulator(item):
+    params = item.callspec.params if hasattr(item, "callspec") else {}
+    if item.path.parent == Path(__file__).with_name("jax"):
+        return params.get("path") != "gpu"
+    on_the_core = params.get("backend") == "cpu" or "isa" in params
+    return on_the_core or item.path.name == "test_cpu.py" or item.get_closest_marker("compile_only")
 
 
 def pytest_runtest_setup(item):
@@ -45,9 +64,9 @@ def _seed():
     torch.manual_seed(0)
 
 
-@pytest.fixture(params=["cpu", pytest.param("triton", id="gpu" if HAS_GPU else "interpreter")])
+@pytest.fixture(params=["cpu", pytest.param("triton", id=TRITON_RUNS_ON)])
 def backend(request):
-    """Forces each backend in turn. Triton runs on the GPU, or without one in its interpreter."""
+    """Forces each backend in turn. Triton runs on the simulator, the GPU or its interpreter."""
     on_gpu = request.param == "triton" and HAS_GPU
     with lw.use_backend(request.param):
         yield BackendUnderTest(request.param, torch.device("cuda" if on_gpu else "cpu"))

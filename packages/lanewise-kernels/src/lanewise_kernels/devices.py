@@ -48,9 +48,18 @@ TARGETS = {
 INTERPRETER = Device("Triton's interpreter", "interpreter", 1, 64)
 
 
+_simulated: Device | None = None
+
+
+def attach_simulator(device: Device) -> None:
+    """Say that Triton's active driver runs this GPU's machine code on host memory."""
+    global _simulated
+    _simulated = device
+
+
 def gpu_for_cpu_tensors() -> Device | None:
     """What runs the GPU kernels on CPU tensors under ``use_backend("triton")``, if anything."""
-    return INTERPRETER if os.environ.get("TRITON_INTERPRET") == "1" else None
+    return _simulated or (INTERPRETER if os.environ.get("TRITON_INTERPRET") == "1" else None)
 
 
 @functools.cache

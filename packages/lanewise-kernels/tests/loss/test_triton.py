@@ -76,6 +76,7 @@ def test_bad_targets_touch_nothing_out_of_bounds(monkeypatch, name, shape):
     assert verdicts == [False]
 
 
+@pytest.mark.compile_only
 def test_calls_that_no_workload_makes_compile_well():
     environment = os.environ | {"TRITON_INTERPRET": "0"}
     probe = Path(__file__).with_name("loss_compile_probe.py")

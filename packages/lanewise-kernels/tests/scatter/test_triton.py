@@ -26,10 +26,16 @@ INTERPRETED = triton.knobs.runtime.interpret
 
 @dataclass(frozen=True, kw_only=True)
 class TinyTiles(ScatterPlan):
-    """Tiles of eight entries in every pass, so that a hundred entries need four passes."""
+    """Tiles of eight entries in every pass, so that a hundred entries need four passes.
+
+    The block is widened to give each lane a vector, as in every real plan. In a smaller block all
+    waves would load a copy of a row that one of them stores, which the simulator reports as a race.
+    """
 
     def _plan_pass(self, count, main):
-        return replace(super()._plan_pass(count, main), groups=4, chunk=2, max_chunk=2)
+        step = replace(super()._plan_pass(count, main), groups=4, chunk=2, max_chunk=2)
+        columns = self.threads // (step.groups * step.slices) * step.vector
+        return replace(step, columns=columns, strips=-(-self.problem.width // columns))
 
 
 def tiny(dest, source):

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from lanewise_kernels.devices import INTERPRETER, Device, describe
+from lanewise_kernels.devices import INTERPRETER, Device, describe, gpu_for_cpu_tensors
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ def launch_device(tensor: torch.Tensor) -> Device:
     """The device to plan this tensor's launches for."""
     if tensor.is_cuda:
         return describe(tensor.device)
-    return _recording.get()[0] if tensor.is_meta else INTERPRETER
+    return _recording.get()[0] if tensor.is_meta else gpu_for_cpu_tensors() or INTERPRETER
 
 
 def launch(

@@ -36,6 +36,7 @@ def scatter_add_(
     alpha: float = 1.0,
     wrap_negative: bool = False,
     skip: int | None = None,
+    overwrite: bool = False,
     plan: ScatterPlan | None = None,
 ) -> None:
     """``dest[:, row] += alpha * source[:, i]``, where ``row`` ravels the i-th of each index.
@@ -43,7 +44,10 @@ def scatter_add_(
     ``dest`` is (outer, rows, width) and ``source`` (outer, count, width), with any strides and no
     empty dimension. Sums are in float32, or float64 for float64, and are rounded once. What goes to
     row ``skip`` is dropped. An index out of range is dropped too, and fails a device-side assert.
+    With ``overwrite``, what ``dest`` holds is taken for zeros.
     """
+    if overwrite:
+        dest.zero_()
     if source.shape[1] > MAX_SORTED:
         sums = dest.to(_sum_dtype(dest))
         for part, *index_parts in zip(
@@ -67,7 +71,7 @@ def scatter_add_(
 
     keys = _make_keys(indices, bounds, plan, wrap_negative, skip)
     # Stability fixes the order of the additions, and keeps each run's reads ascending.
-    keys, order = keys.sort(stable=True)
+    keys, order = torch.sort(keys, stable=True)
     valid = keys.new_empty((), dtype=torch.int32)
     _sum_runs(dest, source, keys, order.view(torch.int32), valid, float(alpha), plan)
     torch._assert_async(valid, "lanewise: index out of range")

@@ -1,12 +1,13 @@
 """Choose where a call runs, and count where calls ran."""
 
-import os
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Literal, get_args
 
 import torch
+
+from lanewise_kernels.devices import gpu_for_cpu_tensors
 
 Backend = Literal["cpu", "triton", "stock"]
 
@@ -43,7 +44,7 @@ def backend_for(tensor: torch.Tensor) -> Backend:
     if tensor.dtype not in FLOAT_DTYPES or tensor.layout != torch.strided:
         return "stock"
     if tensor.is_cpu:
-        if _forced == "triton" and os.environ.get("TRITON_INTERPRET") != "1":
+        if _forced == "triton" and gpu_for_cpu_tensors() is None:
             raise RuntimeError(
                 "use_backend('triton') got a CPU tensor: move it to a GPU, "
                 "or set TRITON_INTERPRET=1 before Python starts to run Triton's interpreter"

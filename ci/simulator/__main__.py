@@ -1,0 +1,92 @@
+"""Run the kernel tests, or a script, on a stand-in for an AMD GPU that executes its machine code.
+
+Other arguments go to pytest. Exits with 77 if the simulator cannot be built on this machine.
+"""
+
+import argparse
+import os
+import sys
+from pathlib import Path
+from typing import NoReturn
+
+from ci.simulator import build, jax_plugin
+from ci.simulator.library import EXECUTE_VARIABLE, TARGET_VARIABLE
+
+CANNOT_BUILD = 77
+ROOT = Path(__file__).resolve().parents[2]
+_KERNEL_TESTS = ("gpu", "scatter", "loss", "torch", "jax")
+
+
+def parse(arguments: list[str]) -> tuple[argparse.Namespace, list[str]]:
+    parser = argparse.ArgumentParser(
+        "./nox -s simulate --", description=__doc__, allow_abbrev=False
+    )
+    parser.add_argument("--target", choices=("gfx90a", "gfx942", "gfx950"), default="gfx942")
+    parser.add_argument(
+        "--no-execute",
+        action="store_true",
+        help="launches do nothing, which leaves the host's time",
+    )
+    parser.add_argument(
+        "--no-jax", action="store_true", help="leave out JAX's ROCm plugin, a 160 MB download"
+    )
+    parser.add_argument(
+        "--run",
+        nargs=argparse.REMAINDER,
+        help="a Python script and its arguments, in place of tests",
+    )
+    options, for_pytest = parser.parse_known_args(arguments)
+    if options.run is not None:
+        if for_pytest:
+            parser.error(f"with --run, pytest's arguments have no use: {' '.join(for_pytest)}")
+        if not options.run or not Path(options.run[0]).is_file():
+            parser.error(f"--run needs a Python script, and got {' '.join(options.run[:1])!r}")
+    return options, for_pytest
+
+
+def environment(target: str, execute: bool, with_jax: bool) -> dict[str, str]:
+    """Builds what is missing, and returns the variables under which a process finds it."""
+    variables = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+
+    def prepend(name: str, value: object, separator: str = os.pathsep) -> None:
+        variables[name] = separator.join(filter(None, (str(value), variables.get(name))))
+
+    if with_jax:
+        plugin = jax_plugin.plugin_folder()
+        libraries = jax_plugin.library_folder(plugin)
+        prepend("PYTHONPATH", plugin)
+        prepend("LD_LIBRARY_PATH", libraries)
+        prepend("XLA_FLAGS", jax_plugin.XLA_FLAGS, " ")
+        variables["XLA_PYTHON_CLIENT_ALLOCATOR"] = jax_plugin.ALLOCATOR
+    else:
+        libraries = build.library_folder()
+    prepend("PYTHONPATH", ROOT)
+    variables["TRITON_LIBHIP_PATH"] = str(libraries / "libamdhip64.so")
+    return variables | {TARGET_VARIABLE: target, EXECUTE_VARIABLE: str(int(execute))}
+
+
+def pytest_arguments() -> list[str]:
+    folders = [f"packages/lanewise-kernels/tests/{name}" for name in _KERNEL_TESTS]
+    return [
+        *("-p", "ci.simulator.pytest_plugin", "-pno:lanewise_miopen", "-m", "not rocm"),
+        *("-n=auto", "--maxprocesses=8", "--dist=worksteal"),
+        f"-o=testpaths=ci/simulator/tests {' '.join(folders)}",
+    ]
+
+
+def main() -> NoReturn:
+    options, for_pytest = parse(sys.argv[1:])
+    try:
+        variables = environment(options.target, not options.no_execute, not options.no_jax)
+    except (build.BuildError, OSError) as error:
+        print(f"The simulator cannot be built: {error}", file=sys.stderr)
+        sys.exit(CANNOT_BUILD)
+    if options.run:
+        command = ["ci.simulator.run_script", *options.run]
+    else:
+        command = ["pytest", *pytest_arguments(), *for_pytest]
+    os.execve(sys.executable, [sys.executable, "-m", *command], variables)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,25 @@
+"""Attaches the simulator before any conftest is read, and fails a test whose kernels race."""
+
+import zlib
+from collections.abc import Iterator
+
+import pytest
+
+from ci.simulator import library, triton_driver
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_load_initial_conftests() -> None:
+    triton_driver.attach()
+
+
+@pytest.fixture(autouse=True)
+def _no_races(request: pytest.FixtureRequest) -> Iterator[None]:
+    """Each test has a random order of waves of its own, which is the same every time."""
+    seed = zlib.crc32(request.node.nodeid.encode())
+    # XLA's and rocPRIM's kernels are not ours to mend, and some of them race by design.
+    checked = request.path.parent.name != "jax"
+    with library.configured(schedule=library.Schedule.RANDOM, seed=seed, find_races=checked):
+        yield
+    if race := library.take_first_race():
+        pytest.fail(race, pytrace=False)

@@ -1,0 +1,5 @@
+import os
+
+from ci.simulator.library import TARGET_VARIABLE
+
+collect_ignore = [] if TARGET_VARIABLE in os.environ else ["test_planted_faults.py"]
