@@ -10,6 +10,7 @@
 namespace lanewise {
 void bind_scatter(nanobind::module_& module);
 void bind_loss(nanobind::module_& module);
+void bind_huge_zeros(nanobind::module_& module);
 }  // namespace lanewise
 
 NB_MODULE(_core, module) {
@@ -26,6 +27,7 @@ NB_MODULE(_core, module) {
     for (const auto& [name, handler] : xla_handlers()) capsules[name] = nanobind::capsule(handler);
     return capsules;
   });
+  bind_huge_zeros(module);
   bind_loss(module);
   bind_scatter(module);
 }

@@ -16,6 +16,7 @@ DTYPE_NAMES = {
     torch.float64: "float64",
 }
 
+READS_WITHOUT_COPYING = hasattr(torch.Tensor, "const_data_ptr")
 address: Callable[[torch.Tensor], int] = getattr(
     torch.Tensor, "const_data_ptr", torch.Tensor.data_ptr
 )

@@ -12,7 +12,6 @@ import torch.nn.functional as F
 from kernel_testing import counted, deterministic
 
 import lanewise_kernels.torch as lw
-from lanewise_kernels import _core
 from lanewise_kernels.devices import describe
 from lanewise_kernels.scatter.plan import ScatterGpuTuning
 
@@ -166,33 +165,60 @@ def test_selection_nests_and_is_reversed_quietly():
         assert routed_operations() == set()
 
 
+@pytest.mark.parametrize(
+    "only", ["scatter", "Scatter", "embedding, index-put", ["loss", "scatter"]]
+)
+def test_a_family_or_a_list_as_typed_selects_its_operations(only):
+    with lw.enabled(only):
+        assert routed_operations() == {"index_put", "embedding"}
+    with lw.enabled(exclude=only):
+        assert routed_operations() == set()
+
+
+@every_use
+def test_a_few_half_precision_rows_go_to_stock(operation, use):
+    with lw.enabled(), counted(operation) as few:
+        use(*problem(8, torch.bfloat16))
+    with lw.enabled(), counted(operation) as more:
+        use(*problem(9, torch.bfloat16))
+    assert (few, more) == ({"stock": 1}, {"cpu": 1})
+
+
+def test_indices_that_broadcast_count_at_their_full_size():
+    rows, columns = torch.zeros(8, 1, dtype=torch.long), torch.zeros(8, dtype=torch.long)
+    with lw.enabled(), counted("index_put") as calls:
+        torch.zeros(2, 2).half().index_put_((rows, columns), torch.ones(()).half(), True)
+    assert calls == {"cpu": 1}
+
+
+def test_a_byte_mask_warns_once_wherever_it_runs():
+    for size in (3, 300):
+        mask = torch.ones(size, dtype=torch.uint8)
+        with lw.enabled(), pytest.warns(UserWarning, match="uint8") as seen:
+            torch.ones(size).half().index_put_((mask,), torch.ones(size).half(), True)
+        assert len(seen) == 1
+
+
+def test_a_subclass_is_not_asked_about_calls_that_it_never_made():
+    class Refuses(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            return NotImplemented
+
+    table, index, _ = problem(9000)
+    gradient = torch.ones(9000, 8)
+    with torch._C.DisableTorchFunctionSubclass():
+        output = F.embedding(index.as_subclass(Refuses), table.requires_grad_())
+    with lw.enabled(), counted("embedding") as calls:
+        output.backward(gradient)
+    assert (calls, table.grad.sum()) == ({"cpu": 1}, 72_000)
+
+
 def test_unknown_operation_changes_nothing():
     lw.enable(only=["embedding"])
     with pytest.raises(ValueError, match=r"unknown operation 'embeding': choose from .*embedding"):
         lw.enable(exclude=["embeding"])
     assert routed_operations() == {"embedding"}
-
-
-def test_torch_without_get_kernel(monkeypatch):
-    monkeypatch.delattr(torch.library, "get_kernel")
-    with pytest.raises(RuntimeError, match=r"needs torch\.library\.get_kernel"):
-        lw.enable()
-
-
-def test_only_large_cpu_zeros_get_huge_pages(monkeypatch):
-    advised = []
-    monkeypatch.setattr(_core, "advise_huge_pages", lambda address, size: advised.append(size))
-    like = torch.ones(1)
-    with lw.enabled():
-        assert like.new_zeros(100, dtype=torch.int8).tolist() == [0] * 100
-        assert like.new_zeros(2**21, device="meta").is_meta
-        assert like.new_zeros(2**21, layout=torch.sparse_coo).is_sparse
-        assert not like.new_zeros(1000).any()
-        assert not like.clone().expand(2**21).zero_()[0]
-        assert advised == []
-        table = torch.ones(2**21, requires_grad=True)
-        table[torch.tensor([5])].backward(torch.ones(1))
-    assert (advised, table.grad.sum()) == ([2**23], 1)
 
 
 def model(table, index):

@@ -219,23 +219,14 @@ def test_without_autograd(forced, name, mode):
     assert calls == {"cpu": 1}
 
 
-def test_changing_the_logits_before_the_backward_is_an_error(forced):
-    scores, target = random_case((5, 4))
-    logits = scores.requires_grad_() * 2
-    loss = lw.cross_entropy(logits, target)
-    logits.zero_()
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        loss.backward()
-
-
 @each_loss
 @pytest.mark.parametrize(
     ("rows", "dtype", "expected"),
     [(9, torch.float32, "stock"), (10, torch.float32, "cpu"), (9, torch.float16, "cpu")],
 )
 def test_small_calls_go_to_stock_where_it_is_right(name, rows, dtype, expected):
-    scores, target = random_case((rows, 10), dtype)
-    threshold = {f"{name.removesuffix('_loss')}_stock_below": 100}
+    scores, target = random_case((rows, 4), dtype)
+    threshold = {f"{name.removesuffix('_loss')}_stock_below": 40}
     with LossCpuTuning.override(host_cpu(), **threshold), counted(name) as calls:
         getattr(lw, name)(scores, target)
     assert calls == {expected: 1}

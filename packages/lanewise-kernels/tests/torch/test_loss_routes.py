@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from kernel_testing import counted
 from loss_testing import LOSSES, loss_and_gradient, random_case, random_weight
 from torch.func import grad, hessian, jvp, vmap
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -77,8 +78,52 @@ def test_tiny_calls_give_stocks_bits(name, shape, use):
 
 
 @each_loss
+@pytest.mark.parametrize("layout", ["transposed", "channels-last"])
+def test_the_gradient_is_contiguous_like_stocks(backend, name, layout):
+    scores, target = random_case(
+        (6, 5) if layout == "transposed" else (2, 5, 3), device=backend.device
+    )
+    scores = scores.transpose(1, -1 if scores.dim() > 2 else 0).contiguous()
+    scores = scores.transpose(1, -1 if scores.dim() > 2 else 0).requires_grad_()
+    with lw.enabled(), counted(name) as calls:
+        (gradient,) = torch.autograd.grad(getattr(F, name)(scores, target), scores)
+    assert gradient.is_contiguous()
+    assert calls == {backend.name: 1}
+    assert_close(gradient, loss_and_gradient(getattr(F, name), scores.contiguous(), target)[1])
+
+
+@pytest.mark.parametrize("smoothing", [0.0, 0.1])
+def test_a_tangent_on_the_class_weights_is_stocks_business(smoothing):
+    scores, target = random_case((16, 4200))
+    primals = scores, random_weight(scores)
+
+    def loss(scores, weight):
+        return F.cross_entropy(scores, target, weight, label_smoothing=smoothing)
+
+    expected = jvp(loss, primals, primals)
+    with lw.enabled():
+        assert_close(jvp(loss, primals, primals), expected)
+
+
+@pytest.mark.parametrize("mode", ["real", "fake", "symbolic"])
+def test_make_fx_records_stocks_operators(mode):
+    with lw.enabled(), lw.use_backend("cpu"), counted("cross_entropy") as calls:
+        graph = make_fx(lambda x, t: F.cross_entropy(x, t), tracing_mode=mode)(*random_case((8, 9)))
+    assert "lanewise" not in graph.code
+    assert calls == {}
+
+
+def test_few_half_precision_rows_go_to_stock_unless_we_are_called_by_name():
+    case = random_case((32, 10), torch.bfloat16)
+    with lw.enabled(), counted("cross_entropy") as calls:
+        F.cross_entropy(*case)
+        lw.cross_entropy(*case)
+    assert calls == {"stock": 1, "cpu": 1}
+
+
+@each_loss
 def test_only_and_exclude(name):
-    case = random_case((1024, 1024))
+    case = random_case((2**17, 4))
     for selection, expected in (({"only": name}, {"cpu": 1}), ({"exclude": name}, {})):
         with lw.enabled(**selection), counted(name) as calls:
             getattr(F, name)(*case)

@@ -1,9 +1,11 @@
 """index_add and index_put as operators: opcheck, torch.compile, torch.func and inference mode."""
 
+import numpy as np
 import pytest
 import torch
 from kernel_testing import counted
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.testing._internal.two_tensor import TwoTensor
 
 import lanewise_kernels.torch as lw
 
@@ -67,6 +69,99 @@ def test_compiles_as_one_graph(compiler, grad):
     if grad:
         gradients = (torch.autograd.grad(y.square().sum(), inputs) for y in (result, expected))
         torch.testing.assert_close(*gradients)
+
+
+def scatters(api):
+    """Each of the four functions, as a function of the source."""
+    put = api.index_put if api is lw else torch.index_put
+    add_, put_ = (
+        getattr(api if api is lw else torch.Tensor, n) for n in ("index_add_", "index_put_")
+    )
+    return {
+        "index_add": lambda s: api.index_add(s.cos(), 0, INDEX, s, alpha=2),
+        "index_put": lambda s: put(s.cos(), (INDEX,), s, True),
+        "index_add_": lambda s: add_(s.cos(), 0, INDEX, s),
+        "index_put_": lambda s: put_(s.cos(), (INDEX,), s, True),
+    }
+
+
+TRANSFORMS = {
+    "jvp": lambda f: lambda x: torch.func.jvp(f, (x,), (x.sin(),))[1],
+    "grad": lambda f: torch.func.grad(lambda x: f(x).square().sum()),
+    "vmap": lambda f: lambda x: torch.vmap(f)(torch.stack([x, 2 * x])),
+    "jacfwd-of-jacfwd": lambda f: torch.func.jacfwd(torch.func.jacfwd(f)),
+    "functionalize": torch.func.functionalize,
+}
+
+
+@pytest.mark.parametrize("name", scatters(lw))
+@pytest.mark.parametrize(
+    ("transform", "compiled"),
+    [*((name, False) for name in TRANSFORMS), ("jvp", True), ("grad", True), ("vmap", True)],
+)
+def test_transforms_give_torchs_result(name, transform, compiled):
+    source = torch.randn(3, 2)
+    ours, stock = (TRANSFORMS[transform](scatters(api)[name]) for api in (lw, torch))
+    if compiled:
+        torch.compiler.reset()
+        ours = torch.compile(ours, backend="aot_eager", fullgraph=True)
+    with counted(name.rstrip("_")) as calls:
+        torch.testing.assert_close(ours(source), stock(source))
+    assert set(calls) == {"cpu"}
+
+
+@pytest.mark.parametrize("name", scatters(lw))
+def test_derivatives_in_both_modes(name):
+    function, source = scatters(lw)[name], torch.randn(3, 2, dtype=torch.float64).requires_grad_()
+    assert torch.autograd.gradcheck(
+        function, source, check_forward_ad=True, check_batched_grad=True
+    )
+    assert torch.autograd.gradgradcheck(function, source, check_fwd_over_rev=True)
+
+
+def test_writing_to_a_view_has_torchs_gradient():
+    def run(add_):
+        base, source = (torch.arange(float(n)).requires_grad_() for n in (5, 3))
+        result = base * 2
+        add_(result[1:4], 0, INDEX, source)
+        return torch.autograd.grad(result.square().sum(), (base, source))
+
+    torch.testing.assert_close(run(lw.index_add_), run(torch.Tensor.index_add_))
+
+
+def test_a_view_that_autograd_forbids_writing_to_is_not_written():
+    view = (leaf(2, 3) * 1).unbind()[0]
+    before = view.detach().clone()
+    with pytest.raises(RuntimeError, match="returns multiple views"):
+        lw.index_add_(view, 0, INDEX, torch.ones(3))
+    assert torch.equal(view.data, before)
+
+
+@pytest.mark.parametrize("alpha", [np.float32(2), torch.tensor(2.0), 2])
+def test_numbers_as_torch_takes_them(alpha):
+    with counted("index_add") as calls:
+        result = lw.index_add(torch.zeros(3), np.int64(0), INDEX, torch.ones(3), alpha=alpha)
+    assert (result.tolist(), calls) == ([2, 0, 4], {"cpu": 1})
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_subclass_with_its_own_dispatch_gets_torchs_operator(compiled):
+    def add(x):
+        return lw.index_put(lw.index_add(x, 0, INDEX, x), [INDEX], x, True)
+
+    function = torch.compile(add, backend="aot_eager", fullgraph=True) if compiled else add
+    with counted("index_add") as calls:
+        result = function(TwoTensor(torch.ones(3), torch.zeros(3)))
+    assert (result.a.tolist(), "cpu" in calls) == ([3, 1, 5], False)
+
+
+def test_a_subclass_without_one_keeps_its_type_and_our_accuracy():
+    class Tagged(torch.Tensor):
+        pass
+
+    ones = torch.ones(512).bfloat16().as_subclass(Tagged)
+    result = lw.index_put(ones[:1] * 0, [torch.zeros(512).long()], ones, True)
+    assert (type(result), result.item()) == (Tagged, 512)
 
 
 def test_tracing_records_our_operator():

@@ -5,6 +5,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
+from lanewise_kernels import costs
 from lanewise_kernels.devices import Device
 from lanewise_kernels.profiles import NEVER, Tunables, choice
 
@@ -38,8 +39,10 @@ class LossGpuTuning(Tunables):
     section = "loss.gpu"
 
     # Stock's launches cost the host less than Triton's, and decide the time of a small call.
-    nll_stock_below: int = 262_144
-    cross_entropy_stock_below: int = 1_048_576
+    nll_stock_below_rows: int = costs.break_even(costs.nll_loss)
+    cross_entropy_stock_below: int = costs.break_even(costs.cross_entropy)
+    nll_stock_below: int = 0
+    """Scores. NLL is judged by its rows, but a profile may set this as well."""
     waves: int = choice(4, 2, 8)
     vectors_per_lane: int = choice(4, 2)
     """128-bit loads in flight along a wide row."""

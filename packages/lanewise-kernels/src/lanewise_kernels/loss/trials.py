@@ -107,15 +107,15 @@ def _search_on_gpu(bench: Bench) -> Search:
 
 
 def _thresholds(bench: Bench) -> dict[str, Threshold]:
-    def trials(operation: _Loss, size: int) -> list[Trial]:
-        by_rows = operation == "nll_loss" and bench.backend == "cpu"
-        classes = NLL_CLASSES_COUNTED if by_rows else 128
+    def trials(operation: _Loss, classes: int, size: int) -> list[Trial]:
         return [LossTrial(LossWorkload("", operation, (size // classes, classes)), bench.device)]
 
-    return {
-        "nll_stock_below": Threshold(partial(trials, "nll_loss")),
-        "cross_entropy_stock_below": Threshold(partial(trials, "cross_entropy")),
-    }
+    nll = partial(trials, "nll_loss", NLL_CLASSES_COUNTED)
+    logits = {"cross_entropy_stock_below": Threshold(partial(trials, "cross_entropy", 128))}
+    if bench.backend == "cpu":
+        return {"nll_stock_below": Threshold(nll), **logits}
+    # Cross-entropy comes first: the threshold for rows would otherwise route its trials too.
+    return {**logits, "nll_stock_below_rows": Threshold(nll, unit=NLL_CLASSES_COUNTED)}
 
 
 def _shrink(workload: LossWorkload, elements: int) -> LossWorkload:

@@ -4,8 +4,9 @@ import functools
 from dataclasses import dataclass, fields
 from typing import NamedTuple
 
+from lanewise_kernels import costs
 from lanewise_kernels.devices import Device
-from lanewise_kernels.profiles import NEVER, Tunables, choice
+from lanewise_kernels.profiles import Tunables, choice
 
 DROPPED = -1
 """The row of an entry that adds to nothing: padding, or a skipped index."""
@@ -52,9 +53,11 @@ class LaunchChoices:
 class ScatterGpuTuning(LaunchChoices, Tunables):
     section = "scatter.gpu"
 
-    stock_below: int = 0
+    stock_below: int = costs.break_even(costs.index_put)
     """Source elements under which stock's float32 sorting path is faster."""
-    beats_atomics_from: int = NEVER
+    embedding_stock_below: int = costs.break_even(costs.embedding)
+    """Indices under which stock's embedding gradient is faster."""
+    beats_atomics_from: int = costs.break_even(costs.index_add)
     """Source elements from which this kernel beats stock's float32 atomics."""
 
 

@@ -20,6 +20,7 @@ from lanewise_kernels.trials.trial import Results, Trial
 from lanewise_kernels.trials.tune import Search, Threshold
 
 _Scatter = tuple[Literal["index_put", "index_add"], int, Distribution]
+_EMBEDDING_WIDTH = 128
 
 
 class ScatterTrial(Trial):
@@ -145,9 +146,16 @@ def _search_on_gpu(bench: Bench) -> Search:
     atomic: list[_Scatter] = [("index_add", 8, "uniform"), ("index_add", 128, "uniform")]
     thresholds = {
         "stock_below": Threshold(partial(_scatters, bench, sorting)),
+        "embedding_stock_below": Threshold(partial(_embeddings, bench), unit=_EMBEDDING_WIDTH),
         "beats_atomics_from": Threshold(partial(_scatters, bench, atomic), summary=max),
     }
     return Search(ScatterGpuTuning, trials, thresholds=thresholds)
+
+
+def _embeddings(bench: Bench, size: int) -> list[Trial]:
+    count = size // _EMBEDDING_WIDTH
+    workload = ScatterWorkload("", (4 * count,), _EMBEDDING_WIDTH, count, "zipf")
+    return [EmbeddingTrial(workload, bench.device)]
 
 
 def _scatters(bench: Bench, calls: Iterable[_Scatter], size: int) -> list[Trial]:

@@ -5,14 +5,16 @@ from lanewise_kernels.frameworks import require
 
 require("torch")
 
-from lanewise_kernels.torch._dispatch import stats, use_backend
+from lanewise_kernels.torch._backends import use_backend
 from lanewise_kernels.torch._enable import disable, enable, enabled
-from lanewise_kernels.torch._loss import CrossEntropyLoss, NLLLoss, cross_entropy, nll_loss
-from lanewise_kernels.torch._scatter import index_add, index_add_, index_put, index_put_
+from lanewise_kernels.torch._report import Report, report, stats
+from lanewise_kernels.torch.loss.functions import CrossEntropyLoss, NLLLoss, cross_entropy, nll_loss
+from lanewise_kernels.torch.scatter.functions import index_add, index_add_, index_put, index_put_
 
 __all__ = [
     "CrossEntropyLoss",
     "NLLLoss",
+    "Report",
     "cross_entropy",
     "disable",
     "enable",
@@ -22,6 +24,7 @@ __all__ = [
     "index_put",
     "index_put_",
     "nll_loss",
+    "report",
     "stats",
     "use_backend",
 ]

@@ -27,6 +27,8 @@ class Threshold:
     trials: Callable[[int], Sequence[Trial]]
     """Of about this many elements."""
     summary: Callable[[Iterable[float]], float] = statistics.geometric_mean
+    unit: int = 1
+    """The elements in one of what the field counts, such as a row."""
 
 
 @dataclass(frozen=True)
@@ -131,7 +133,7 @@ class Tuner:
         threshold = self._search.thresholds[finding.setting]
         size = self._bench.elements
         # If stock wins even at the largest size, all we know is that the threshold lies above.
-        finding.chosen = max(finding.default, 2 * size)
+        finding.chosen = max(finding.default, 2 * size // threshold.unit)
         with lw.enabled():
             while size >= _SMALLEST_SIZE:
                 trials = threshold.trials(size)
@@ -143,7 +145,7 @@ class Tuner:
                         break
                 else:
                     return
-                finding.chosen, finding.time_ratio = size, ratio
+                finding.chosen, finding.time_ratio = size // threshold.unit, ratio
                 size //= 2
 
     def _ratio(self, call: Callable[[], object], setting: str, value: int, against: int) -> float:

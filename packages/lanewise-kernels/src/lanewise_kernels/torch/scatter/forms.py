@@ -4,7 +4,7 @@ Each ``from_`` function returns ``None`` where torch would refuse the arguments 
 add. Such a call goes to stock, so its errors are torch's own.
 """
 
-import warnings
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -25,6 +25,7 @@ class Scatter(NamedTuple):
     alpha: float = 1.0
     wrap_negative: bool = False
     skip: int | None = None
+    overwrite: bool = False  # The destination is fresh memory that stands for zeros.
 
     @property
     def bounds(self) -> Sequence[int]:
@@ -94,6 +95,31 @@ def from_index_put(
     return None if 0 in shape else Scatter(dest, first, entries, dims, source, wrap_negative=True)
 
 
+def from_embedding(grad: Tensor, indices: Tensor, rows: int, padding_row: int) -> Scatter | None:
+    """The gradient of a table with this many rows. The destination is new."""
+    if grad.dim() == 0 or grad.shape[:-1] != indices.shape or grad.numel() == 0 or rows < 0:
+        return None
+    if indices.dtype not in _INTEGERS or not _alike(grad, indices, grad):
+        return None
+    table = grad.new_empty((rows, grad.shape[-1]))
+    skip = padding_row if 0 <= padding_row < rows else None
+    return Scatter(table, 0, (indices,), (0,), grad, skip=skip, overwrite=True)
+
+
+def selection(shape: Sequence[int], indices: Sequence[Sequence[int] | None]) -> tuple[int, int]:
+    """The entries and the width that indices of these shapes select. A mask counts as all true."""
+    width, used = math.prod(shape), []
+    for index, size in zip(indices, shape, strict=False):
+        if index is not None:
+            width //= size or 1
+            used.append(index)
+    if len(used) == 1:
+        return math.prod(used[0]), width
+    axes = range(1, 1 + max(map(len, used), default=0))
+    sizes = (max(index[-axis] for index in used if len(index) >= axis) for axis in axes)
+    return math.prod(sizes), width
+
+
 def _index_columns(dest: Tensor, indices: Sequence[Tensor | None]) -> dict[int, Tensor] | None:
     """An integer index for each indexed dimension, with masks turned into their positions."""
     columns: dict[int, Tensor] = {}
@@ -109,9 +135,6 @@ def _index_columns(dest: Tensor, indices: Sequence[Tensor | None]) -> dict[int, 
         elif index.dtype in (torch.bool, torch.uint8):
             if index.dim() == 0 or index.shape != dest.shape[dim : dim + index.dim()]:
                 return None
-            if index.dtype == torch.uint8:
-                message = "indexing with dtype torch.uint8 is now deprecated: use torch.bool"
-                warnings.warn(message, stacklevel=2)
             parts = index.nonzero().unbind(1)
         else:
             return None
@@ -124,6 +147,7 @@ def _index_columns(dest: Tensor, indices: Sequence[Tensor | None]) -> dict[int, 
 def _alike(dest: Tensor, *inputs: Tensor) -> bool:
     """Whether all are dense tensors on one device, and the last has the destination's dtype."""
     device = dest.device
-    return inputs[-1].dtype == dest.dtype and all(
-        tensor.device == device and tensor.layout == torch.strided for tensor in (dest, *inputs)
-    )
+    for tensor in inputs:
+        if tensor.device != device or tensor.layout != torch.strided:
+            return False
+    return inputs[-1].dtype == dest.dtype and dest.layout == torch.strided

@@ -1,0 +1,98 @@
+"""Make ``enable()`` reach the code that ``torch.compile`` generates with Inductor.
+
+Each family has a ``compiled`` module with ``DECOMPOSITIONS``, ``rewrite(graph)`` and
+``tuning_on(device)``. They apply to ``torch.compile`` alone: exported programs must run without
+Python, and so without our operators.
+"""
+
+import copy
+import functools
+import hashlib
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lanewise_kernels import native
+from lanewise_kernels.operations import FAMILIES, family_module
+from lanewise_kernels.torch import _backends, _compat, _graphs
+
+_FAMILIES = tuple(family_module(family, "compiled", "torch") for family in FAMILIES)
+_PASS = "joint_custom_pre_pass"
+
+
+@functools.cache
+def attach() -> None:
+    """For good, since code that is compiled after ``disable()`` needs the guard as well."""
+    backend = _compat.InductorBackend
+    if backend is None:
+        _warn(_compat.UnsupportedTorchError("its Inductor backend", "Routing inside torch.compile"))
+        return
+    stock = backend.__call__
+
+    @functools.wraps(stock)
+    def compile_graph(self: Any, graph: Any, inputs: Any, **options: Any) -> Any:
+        if type(self) is not backend:
+            return stock(self, graph, inputs, **options)
+        return _compile(lambda ours: stock(ours, graph, inputs, **options), self, inputs)
+
+    backend.__call__ = compile_graph
+    _compat.forget_compiled_code()  # It has no guard.
+
+
+def _compile(compile_with: Callable[[Any], Any], backend: Any, inputs: Any) -> Any:
+    try:
+        for setting in ("routed", "forced"):
+            _compat.guard_on(_backends.__name__, setting)
+        if not _backends.routed:
+            return compile_with(backend)
+        ours = copy.copy(backend)
+        theirs = backend.config.get(_PASS) or _compat.inductor_option(_PASS)
+        ours.config = {**backend.config, _PASS: _graph_pass(theirs, _cache_key(inputs))}
+        tables = [family.DECOMPOSITIONS for family in _FAMILIES]
+        decompositions = {op: function for table in tables for op, function in table.items()}
+        with _compat.decomposing(decompositions), _graphs.compiling():
+            return compile_with(ours)
+    except _compat.UnsupportedTorchError as error:
+        _warn(error)
+        return compile_with(backend)
+
+
+def _graph_pass(theirs: Any, key: str) -> Any:
+    """Ours, after the user's own. Its ``uuid`` is part of the key of every cache on disk."""
+    earlier = list(theirs) if isinstance(theirs, (list, tuple)) else [theirs] if theirs else []
+    ids = [getattr(each, "uuid", lambda: None)() for each in earlier]
+
+    class Lanewise(_compat.graph_pass_base()):  # type: ignore[misc]
+        def __call__(self, graph: torch.fx.Graph) -> None:
+            for each in earlier:
+                each(graph)
+            for family in _FAMILIES:
+                family.rewrite(graph)
+
+        def uuid(self) -> Any:
+            return None if None in ids else (key, *ids)
+
+    return Lanewise()
+
+
+def _cache_key(inputs: Any) -> str:
+    """Everything that a routing decision depends on, apart from the graph."""
+    devices = sorted({str(each.device) for each in inputs if isinstance(each, torch.Tensor)})
+    tunings = [family.tuning_on(torch.device(name)) for family in _FAMILIES for name in devices]
+    state = _backends.routed, _backends.forced, native.WHY_MISSING is None, tunings
+    return f"{_source_digest()} {state}"
+
+
+@functools.cache
+def _source_digest() -> str:
+    digest = hashlib.sha256()
+    for path in sorted(Path(__file__).parents[1].rglob("*.py")):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()
+
+
+def _warn(error: Exception) -> None:
+    warnings.warn(f"Compiled code keeps Inductor's own kernels. {error}", stacklevel=2)

@@ -1,0 +1,84 @@
+"""Step in front of ATen's operators, and hand calls back to them.
+
+No kernel of torch's is replaced, so a call that we pass on reaches it through the dispatcher, which
+releases the GIL.
+"""
+
+import warnings
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from lanewise_kernels.torch import _compat
+from lanewise_kernels.torch._report import count
+
+ABOVE_THE_DEVICE = ("BackendSelect",)
+"""The last stop before a device's kernel. Autograd, transforms and subclasses come earlier."""
+ABOVE_A_COMPOSITE = ("AutogradCPU", "AutogradCUDA", "BackendSelect")
+"""Autograd would see through a composite. ``inference_mode`` skips it, and meets the last key."""
+
+
+@dataclass(frozen=True)
+class Override:
+    """``handler`` gets the operator's arguments, counts the call, and may return NotImplemented.
+
+    The dispatcher leaves out trailing arguments that have their default.
+    """
+
+    operation: str
+    op: Any
+    handler: Callable[..., Any]
+    keys: tuple[str, ...] = ABOVE_THE_DEVICE
+
+
+def passed_on(operation: str, data: torch.Tensor, why: str) -> Any:
+    """Count a call that a handler leaves to stock, and give what the handler then returns."""
+    if not data.is_meta:  # Those only work out shapes, mostly for the compiler.
+        count(operation, "stock", data, why)
+    return NotImplemented
+
+
+def passed_on_by_compiler(operation: str, data: torch.Tensor, why: str) -> Any:
+    """The same for a call that stays in Inductor's code, which is counted once, as it compiles."""
+    count(operation, "stock", data, f"left to Inductor: {why}")
+    return NotImplemented
+
+
+def install(overrides: Iterable[Override]) -> torch.library.Library:
+    """They last until the library is unregistered."""
+    library = torch.library.Library("aten", "IMPL")
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+            for override in overrides:
+                if override.op is None:
+                    feature = f"enable() without exclude={override.operation!r}"
+                    raise _compat.UnsupportedTorchError(", ".join(_compat.MISSING_NAMES), feature)
+                for key in override.keys:
+                    library.impl(override.op, _kernel(override, key), key, with_keyset=True)
+    except BaseException:
+        _compat.unregister(library)
+        raise
+    return library
+
+
+def _kernel(override: Override, key: str) -> Callable[..., Any]:
+    handler = override.handler
+    this_key = getattr(torch.DispatchKey, key)
+    redispatch = _compat.redispatcher(override.op)
+    composite = _compat.composite(override.op) if key.startswith("Autograd") else None
+
+    @_compat.untraced
+    def kernel(keys: torch.DispatchKeySet, /, *args: Any, **kwargs: Any) -> Any:
+        # Subclasses and modes saw the user's call already, and C++ would not show them more.
+        with _compat.without_torch_function():
+            result = handler(*args, **kwargs)
+            if result is not NotImplemented:
+                return result
+            if composite:
+                return composite(*args)
+            return redispatch(keys.remove(this_key), *args, **kwargs)
+
+    return kernel

@@ -1,0 +1,97 @@
+"""What ``enable()`` installs for ``F.nll_loss`` and ``F.cross_entropy``."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lanewise_kernels.loss.tensors import MEAN, Loss, Options
+from lanewise_kernels.torch import _compat
+from lanewise_kernels.torch._graphs import assumed_shape, traced_for_inductor
+from lanewise_kernels.torch._operator import SUBCLASS
+from lanewise_kernels.torch._overrides import (
+    ABOVE_A_COMPOSITE,
+    Override,
+    passed_on,
+    passed_on_by_compiler,
+)
+from lanewise_kernels.torch.loss.calls import compute, why_too_small, why_unfit
+
+aten = torch.ops.aten
+
+_stock_nll_loss = _compat.composite(aten.nll_loss.default)
+_UNSEEN = ""  # No reason is counted for a trace, which is not a call.
+
+
+def _why_stock(
+    options: Options, input: Tensor, target: Tensor, weight: Tensor | None
+) -> str | None:
+    if type(input) not in _compat.TRACEABLE_TYPES or input.is_nested:
+        return SUBCLASS
+    recording = _compat.is_recording(input)
+    if recording and not traced_for_inductor():
+        return _UNSEEN  # Other graphs may be run, or read, where only ATen's operators are known.
+    shape = assumed_shape(input) if recording else input.shape
+    return why_too_small(options, input, shape, weight is not None) or why_unfit(
+        options, input, target, weight
+    )
+
+
+def _loss(
+    loss: Loss,
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    reduction: int = MEAN,
+    ignore_index: int = -100,
+    smoothing: float = 0.0,
+) -> Any:
+    options = Options(loss, reduction, ignore_index, smoothing)
+    why = _why_stock(options, input, target, weight)
+    if why is None:
+        return compute(options, input, target, weight, like_stock=True)
+    if why == _UNSEEN:
+        return NotImplemented
+    if traced_for_inductor():
+        return passed_on_by_compiler(loss.value, input, why)
+    passed_on(loss.value, input, why)
+    plain = type(input) in _compat.PLAIN_TYPES and type(target) in _compat.PLAIN_TYPES
+    matrix = plain and input.dim() == 2 and target.shape == input.shape[:1]
+    if options.softmax and matrix and not smoothing:
+        # Stock's own two steps. Its composite would come back to Python as a call of NLL.
+        return _stock_nll_loss(input.log_softmax(1), target, weight, reduction, ignore_index)
+    return NotImplemented
+
+
+def _cross_entropy_under_cpu_autocast(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    reduction: int = MEAN,
+    ignore_index: int = -100,
+    smoothing: float = 0.0,
+) -> Any:
+    """Stock's kernel at this key would copy the logits to float32 before we saw them."""
+    options = Options(Loss.CROSS_ENTROPY, reduction, ignore_index, smoothing)
+    if _why_stock(options, input, target, weight) is None:
+        return compute(options, input, target, weight, like_stock=True)
+    # We replace that kernel, so its casts fall to us. The next key counts the call.
+    tensors = [_autocast(tensor) for tensor in (input, target, weight)]
+    with _compat.without_cpu_autocast():
+        return aten.cross_entropy_loss.default(*tensors, *options[1:])
+
+
+def _autocast(tensor: Any) -> Any:
+    eligible = tensor is not None and tensor.is_cpu and tensor.is_floating_point()
+    return tensor.float() if eligible and tensor.dtype != torch.float64 else tensor
+
+
+_CROSS_ENTROPY = aten.cross_entropy_loss.default
+OVERRIDES = (
+    Override("nll_loss", aten.nll_loss_nd.default, partial(_loss, Loss.NLL), ABOVE_A_COMPOSITE),
+    Override(
+        "cross_entropy", _CROSS_ENTROPY, partial(_loss, Loss.CROSS_ENTROPY), ABOVE_A_COMPOSITE
+    ),
+    Override("cross_entropy", _CROSS_ENTROPY, _cross_entropy_under_cpu_autocast, ("AutocastCPU",)),
+)

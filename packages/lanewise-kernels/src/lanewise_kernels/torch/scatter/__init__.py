@@ -1,0 +1,1 @@
+"""The scatters, bound to torch."""

@@ -1,0 +1,177 @@
+"""The scatters of ``enable()`` inside Inductor's graphs, which never reach ATen's kernels."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+
+from lanewise_kernels.torch import _backends, _compat
+from lanewise_kernels.torch._graphs import Rewriter, assumed_shape, value
+from lanewise_kernels.torch._operator import Operator
+from lanewise_kernels.torch._overrides import passed_on_by_compiler
+from lanewise_kernels.torch._report import count
+from lanewise_kernels.torch.scatter.forms import from_embedding, from_index_put, selection
+from lanewise_kernels.torch.scatter.overrides import NOT_EXPANDED, SCALED_BY_FREQUENCY
+from lanewise_kernels.torch.scatter.run import serve, tuning_on, why_stock
+
+__all__ = ["DECOMPOSITIONS", "rewrite", "tuning_on"]
+
+aten = torch.ops.aten
+Indices = Sequence[Tensor | None]
+
+_INTEGERS = (torch.int64, torch.int32)
+
+
+def _accumulate_(
+    dest: Tensor, indices: Indices, values: Tensor, alpha: float, operation: str
+) -> None:
+    _add(dest, indices, values, alpha, operation, overwrite=False)
+
+
+def _accumulated(
+    size: Sequence[int], indices: Indices, values: Tensor, alpha: float, operation: str
+) -> Tensor:
+    """Into zeros of our own, which get huge pages on a CPU and need no fill on a GPU."""
+    dest = values.new_empty(size)
+    _add(dest, indices, values, alpha, operation, overwrite=True)
+    return dest
+
+
+def _add(
+    dest: Tensor, indices: Indices, values: Tensor, alpha: float, operation: str, overwrite: bool
+) -> None:
+    scatter = from_index_put(dest, indices, values)
+    if scatter:
+        wraps = operation == "index_put"
+        scatter = scatter._replace(alpha=alpha, wrap_negative=wraps, overwrite=overwrite)
+    if why := serve(operation, dest, scatter, (*indices, values)):
+        count(operation, "stock", values, why)
+        aten.index_put_.default(dest.zero_() if overwrite else dest, indices, values * alpha, True)
+
+
+def _embedding_gradient(grad: Tensor, indices: Tensor, rows: int, padding_row: int) -> Tensor:
+    scatter = from_embedding(grad, indices, rows, padding_row)
+    if scatter and not serve("embedding", scatter.dest, scatter, (indices, grad)):
+        return scatter.dest
+    table: Tensor = aten.embedding_dense_backward(grad, indices, rows, padding_row, False)
+    return table
+
+
+_ENTRIES = "Tensor?[] indices, Tensor values, float alpha, str operation"
+ACCUMULATE_ = Operator("accumulate_", f"(Tensor(a!) dest, {_ENTRIES}) -> ()", _accumulate_)
+ACCUMULATED = Operator(
+    "accumulated",
+    f"(SymInt[] size, {_ENTRIES}) -> Tensor",
+    _accumulated,
+    lambda size, indices, values, *_: values.new_empty(size),
+)
+EMBEDDING_GRADIENT = Operator(
+    "embedding_gradient",
+    "(Tensor grad, Tensor indices, SymInt rows, SymInt padding_row) -> Tensor",
+    _embedding_gradient,
+    lambda grad, indices, rows, _: grad.new_empty((rows, grad.shape[-1])),
+)
+
+
+def _decompose_embedding(
+    grad: Tensor, indices: Tensor, rows: int, padding_row: int, scale_by_frequency: bool
+) -> Any:
+    """Inductor's decomposition changes between releases, so it is replaced and not matched."""
+    if "embedding" not in _backends.routed or grad.dim() != indices.dim() + 1:
+        return NotImplemented
+    sizes = math.prod(assumed_shape(indices)), math.prod(assumed_shape(grad))
+    why = SCALED_BY_FREQUENCY if scale_by_frequency else why_stock("embedding", grad, *sizes, True)
+    if why:
+        return passed_on_by_compiler("embedding", grad, why)
+    return EMBEDDING_GRADIENT.op(grad, indices, rows, padding_row)
+
+
+DECOMPOSITIONS = {aten.embedding_dense_backward.default: _decompose_embedding}
+
+_SCATTERS = (aten.index_put.default, aten.index_add.default, aten.scatter_add.default)
+# By the operator that the user's code or autograd called, before Inductor decomposed it.
+_OPERATIONS = {
+    "index_put": "index_put",
+    "_index_put_impl": "index_put",
+    "index_add": "index_add",
+    "scatter_add": "scatter_add",
+}
+
+
+def rewrite(graph: Graph) -> None:
+    """Replace the scatters that are worth taking."""
+    for node in list(graph.nodes):
+        if node.target not in _SCATTERS:
+            continue
+        original = node.meta.get("original_aten", node.target).__name__.partition(".")[0]
+        operation = _OPERATIONS.get(original.rstrip("_"))
+        if operation is not None and operation in _backends.routed:
+            with Rewriter.before(node) as rewriter:
+                _rewrite(rewriter, node, operation)
+
+
+def _rewrite(rewriter: Rewriter, node: Node, operation: str) -> None:
+    arguments = rewriter.arguments(node)
+    base, alpha = arguments["self"], arguments.get("alpha", 1)
+    if node.target is aten.index_put.default:
+        indices, values = list(arguments["indices"]), arguments["values"]
+        if not arguments["accumulate"]:
+            return
+    else:
+        values = arguments["source" if node.target is aten.index_add.default else "src"]
+        if not value(base).dim() or not isinstance(alpha, (int, float)):
+            return
+        dim, index = arguments["dim"] % value(base).dim(), arguments["index"]
+        if node.target is aten.scatter_add.default:
+            index = _line_of(rewriter, index, dim, value(base), value(values))
+            if index is None:
+                passed_on_by_compiler(operation, value(values), NOT_EXPANDED)
+                return
+        elif not value(index).dim():
+            return
+        indices = [*[None] * dim, index]
+
+    dest, tensors = value(base), [index and value(index) for index in indices]
+    # Inductor hands masks to ATen's kernel, where the override sees them.
+    if not all(t is None or (t.dtype in _INTEGERS and t.device == dest.device) for t in tensors):
+        return
+    if value(values).device != dest.device or value(values).dtype != dest.dtype:
+        return
+    shapes = [t if t is None else assumed_shape(t) for t in tensors]
+    entries, width = selection(assumed_shape(dest), shapes)
+    if why := why_stock(operation, dest, entries, entries * width, compiled=True):
+        passed_on_by_compiler(operation, value(values), why)
+        return
+
+    options = {"indices": indices, "values": values, "alpha": float(alpha), "operation": operation}
+    if _is_zeros(base) and dest.is_contiguous():
+        result = rewriter.call(ACCUMULATED.op, base.args[0], *options.values())
+    else:
+        result = rewriter.call_on_copy(ACCUMULATE_.op, dest=base, **options)
+    rewriter.replace(node, result)
+
+
+def _line_of(rewriter: Rewriter, index: Node, dim: int, dest: Tensor, source: Tensor) -> Any:
+    """One line of an index that is expanded along every other dimension, if it is."""
+    held, certainly = value(index), _compat.certainly
+    others = [axis for axis in range(dest.dim()) if axis != dim]
+    if held.dim() != dest.dim() or not certainly(held.shape[dim] == source.shape[dim]):
+        return None
+    for axis in others:
+        size = held.shape[axis]
+        whole = certainly(size == dest.shape[axis]) and certainly(size == source.shape[axis])
+        expanded = certainly(size == 1) or (
+            certainly(held.stride(axis) == 0) and certainly(size > 0)
+        )
+        if not (whole and expanded):
+            return None
+    for axis in reversed(others):
+        index = rewriter.call(aten.select.int, index, axis, 0)
+    return index
+
+
+def _is_zeros(node: Any) -> bool:
+    return bool(node.target is aten.full.default and node.args[1] == 0)

@@ -1,0 +1,99 @@
+"""The indexing operators that ``enable()`` takes over.
+
+A handler sees every call of its operator, so it first checks, cheaply, whether to pass.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lanewise_kernels.torch import _compat
+from lanewise_kernels.torch._operator import REFUSED
+from lanewise_kernels.torch._overrides import Override, passed_on
+from lanewise_kernels.torch.scatter.forms import (
+    Scatter,
+    from_embedding,
+    from_index_add,
+    from_index_put,
+    from_scatter_add,
+    selection,
+)
+from lanewise_kernels.torch.scatter.run import fresh_copy, serve, why_stock
+
+NOT_EXPANDED = "the index is not expanded along every other dimension"
+SCALED_BY_FREQUENCY = "the gradient is scaled by frequency"
+
+aten = torch.ops.aten
+
+
+def _index_put_impl_(
+    dest: Tensor,
+    indices: Sequence[Tensor | None],
+    values: Tensor,
+    accumulate: bool = False,
+    unsafe: bool = False,
+) -> Any:
+    if not accumulate:
+        return NotImplemented  # Plain `a[i] = v` is none of our business, and is not counted.
+    entries, width = selection(dest.shape, [i if i is None else i.shape for i in indices])
+    why = why_stock("index_put", dest, entries, max(values.numel(), entries * width)) or serve(
+        "index_put", dest, from_index_put(dest, indices, values), (*indices, values)
+    )
+    return passed_on("index_put", values, why) if why else dest
+
+
+def _adding(
+    operation: str, form: Callable[..., Scatter | None], malformed: str
+) -> tuple[Override, Override]:
+    """``index_add`` or ``scatter_add``, in place and not."""
+
+    def judge(dest: Tensor, dim: int, source: Tensor) -> str | None:
+        rank = 0 if source.is_nested else source.dim()
+        entries = source.shape[dim] if -rank <= dim < rank else 1
+        return why_stock(operation, dest, entries, source.numel())
+
+    def add(dest: Tensor, dim: int, index: Tensor, source: Tensor, **alpha: float) -> str | None:
+        scatter = form(dest, dim, index, source, **alpha)
+        return serve(operation, dest, scatter, (index, source)) if scatter else malformed
+
+    def in_place(dest: Tensor, dim: int, index: Tensor, source: Tensor, **alpha: float) -> Any:
+        why = judge(dest, dim, source) or add(dest, dim, index, source, **alpha)
+        return passed_on(operation, source, why) if why else dest
+
+    def out_of_place(input: Tensor, dim: int, index: Tensor, source: Tensor, **alpha: float) -> Any:
+        if why := judge(input, dim, source):
+            return passed_on(operation, source, why)
+        if form(input, dim, index, source, **alpha) is None:  # Found out before paying for a copy.
+            return passed_on(operation, source, malformed)
+        dest = fresh_copy(operation, input, torch.contiguous_format)
+        why = add(dest, dim, index, source, **alpha)
+        return passed_on(operation, source, why) if why else dest
+
+    return (
+        Override(operation, getattr(aten, f"{operation}_").default, in_place),
+        Override(operation, getattr(aten, operation).default, out_of_place),
+    )
+
+
+def _embedding_dense_backward(
+    grad: Tensor, indices: Tensor, rows: int, padding_row: int, scale_by_frequency: bool
+) -> Any:
+    if scale_by_frequency:
+        return passed_on("embedding", grad, SCALED_BY_FREQUENCY)
+    if why := why_stock("embedding", grad, indices.numel(), grad.numel()):
+        return passed_on("embedding", grad, why)
+    scatter = from_embedding(grad, indices, rows, padding_row)
+    if scatter is None:
+        return passed_on("embedding", grad, REFUSED)
+    why = serve("embedding", scatter.dest, scatter, (indices, grad))
+    return passed_on("embedding", grad, why) if why else scatter.dest
+
+
+OVERRIDES = (
+    Override("index_put", _compat.index_put_kernel, _index_put_impl_),
+    *_adding("index_add", from_index_add, REFUSED),
+    *_adding("scatter_add", from_scatter_add, NOT_EXPANDED),
+    Override("embedding", aten.embedding_dense_backward.default, _embedding_dense_backward),
+)
