@@ -1,0 +1,60 @@
+"""Run a command with enable() switched on in every Python that it starts.
+
+Use it for a script that you cannot edit: lanewise-kernels run -- torchrun train.py
+"""
+
+import argparse
+import os
+import signal
+import sys
+from pathlib import Path
+
+from lanewise_kernels import operations
+from lanewise_kernels.commands import CommandError
+
+OPERATIONS_VARIABLE = "LANEWISE_RUN_OPERATIONS"
+REPORT_VARIABLE = "LANEWISE_RUN_REPORT"
+"""``table:PID`` or ``json:PID``, with the process that reports even if it has seen no calls."""
+
+_STARTUP = Path(__file__).parents[1] / "startup"
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--report",
+        action="store_true",
+        help="as each process ends, print what ran where to stderr",
+    )
+    names = "operations or families, separated by commas"
+    parser.add_argument("--only", action="append", metavar="NAMES", help=f"route these {names}")
+    parser.add_argument("--exclude", action="append", metavar="NAMES", help=f"leave these {names}")
+    parser.add_argument("program", nargs=argparse.REMAINDER, metavar="-- COMMAND...")
+
+
+def run(args: argparse.Namespace) -> int:
+    command = args.program[args.program[:1] == ["--"] :]
+    if not command or not command[0]:
+        raise CommandError("name a command, as in: lanewise-kernels run -- python train.py")
+    try:
+        chosen = operations.select(args.only, args.exclude)
+    except ValueError as error:
+        raise CommandError(str(error)) from None
+    if os.pathsep in str(_STARTUP):
+        raise CommandError(f"PYTHONPATH cannot hold {_STARTUP}, whose name has {os.pathsep!r}")
+
+    environment = dict(os.environ)
+    path = [str(_STARTUP), *filter(None, [environment.get("PYTHONPATH")])]
+    environment["PYTHONPATH"] = os.pathsep.join(path)
+    environment[OPERATIONS_VARIABLE] = " ".join(sorted(chosen))
+    if args.report or args.json:
+        environment[REPORT_VARIABLE] = f"{'json' if args.json else 'table'}:{os.getpid()}"
+    for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(ignored_by_python, signal.SIG_DFL)
+    try:
+        # The command takes this process's place, so its signals and exit status are its own.
+        os.execvpe(command[0], command, environment)
+    except OSError as error:
+        hint = f"; try `python {command[0]}`" if command[0].endswith(".py") else ""
+        message = f"cannot run {command[0]!r}: {error.strerror}{hint}"
+        print(f"lanewise-kernels: error: {message}", file=sys.stderr)
+        return 127 if isinstance(error, FileNotFoundError) else 126
