@@ -4,6 +4,7 @@ import ctypes
 import gc
 import re
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
@@ -23,7 +24,7 @@ from lanewise_kernels.loss.plan import LAUNCH_POLICIES, LossGpuTuning
 from lanewise_kernels.loss.workloads import LossWorkload
 
 # A few float32 roundings; bfloat16 adds one of its own.
-_TOLERANCE = {"float32": 1e-5, "bfloat16": 1e-5 + 2**-8}
+TOLERANCE = {"float32": 1e-5, "bfloat16": 1e-5 + 2**-8}
 
 
 def measure_time(workload: LossWorkload, run: Run) -> Measurement:
@@ -34,8 +35,20 @@ def measure_time(workload: LossWorkload, run: Run) -> Measurement:
         _contestant(f"F.{workload.operation}", problem, problem.stock),
         list(_peers(problem, run)),
         floor=problem.floor(),
-        tolerance=_TOLERANCE[workload.dtype],
+        tolerance=TOLERANCE[workload.dtype],
     )
+
+
+def measure_unchanged(workload: LossWorkload, run: Run) -> Measurement:
+    problem = Problem(workload, run.torch_device)
+    ours, stock = (
+        replace(_contestant(name, problem, problem.stock), prepare=switch)
+        for name, switch in (("Lanewise", lw.enable), ("stock", lw.disable))
+    )
+    try:
+        return race(run, ours, stock, tolerance=TOLERANCE[workload.dtype], seconds=0.5)
+    finally:
+        lw.disable()
 
 
 def measure_policies(workload: LossWorkload, run: Run) -> Measurement:
@@ -43,7 +56,7 @@ def measure_policies(workload: LossWorkload, run: Run) -> Measurement:
     device = describe(problem.scores.device)
 
     def launched_as(policy: str, scores: Tensor, target: Tensor) -> Tensor:
-        with LossGpuTuning.override(device, nll_stock_below=0, **LAUNCH_POLICIES[policy]):
+        with LossGpuTuning.override(device, nll_stock_below_rows=0, **LAUNCH_POLICIES[policy]):
             return lw.nll_loss(scores, target)
 
     return race(
@@ -54,25 +67,32 @@ def measure_policies(workload: LossWorkload, run: Run) -> Measurement:
             _contestant(name, problem, partial(launched_as, policy))
             for name, policy in (("32 threads", "fixed-32"), ("upstream's rule", "upstream"))
         ],
-        tolerance=_TOLERANCE[workload.dtype],
+        tolerance=TOLERANCE[workload.dtype],
         seconds=0.5,
     )
 
 
-def measure_memory(workload: LossWorkload, run: Run, autocast: bool) -> Measurement:
+def measure_memory(
+    workload: LossWorkload, run: Run, autocast: bool, routed: bool = False
+) -> Measurement:
     problem = Problem(workload, run.torch_device)
 
     def step(function: LossFunction) -> Any:
         with torch.autocast(run.torch_device, torch.bfloat16, enabled=autocast):
             return problem.step(function)
 
-    error = problem.error(step(lw.cross_entropy))
-    if error > _TOLERANCE[workload.dtype]:
+    def under_enable(scores: Tensor, target: Tensor) -> Tensor:
+        with lw.enabled():
+            return problem.stock(scores, target)
+
+    cross_entropy = under_enable if routed else lw.cross_entropy
+    error = problem.error(step(cross_entropy))
+    if error > TOLERANCE[workload.dtype]:
         raise WrongResult(f"Lanewise is off by {error:.3g}")
     peak = _peak_device_bytes if run.device == "gpu" else _peak_resident_bytes
     ours, stock = (
         peak(partial(step, function)) / problem.scores.nbytes
-        for function in (lw.cross_entropy, problem.stock)
+        for function in (cross_entropy, problem.stock)
     )
     return quantity("x logits", ours, ("F.cross_entropy", stock))
 

@@ -69,18 +69,49 @@ _KERNELS = Group(
     "calls to stock.",
 )
 
+_UNCHANGED = Group(
+    "loss.unchanged",
+    "Losses in unchanged PyTorch code",
+    [
+        Workload(
+            workload.name,
+            partial(_measure, "unchanged", workload),
+            detail=_detail(workload),
+            targets=[target],
+            devices=("cpu", "gpu"),
+        )
+        for workload, target in (
+            (_WORKLOADS["cross-entropy-gpt2"], faster(2.5, than=STOCK, on="cpu")),
+            (
+                LossWorkload("nll-256-rows", "nll_loss", (256, 50_257)),
+                faster(1, than=STOCK, on="cpu"),
+            ),
+            (LossWorkload("nll-64-rows", "nll_loss", (64, 50_257)), within(1.1, of=STOCK)),
+            (_WORKLOADS["cross-entropy-tiny"], within(2, of=STOCK)),
+        )
+    ],
+    description="`F.nll_loss` and `F.cross_entropy` with and without `lw.enable()`. Lanewise hands "
+    "the last two calls to stock, so they show what it costs to look at a call.",
+)
+
 _MEMORY = Group(
     "loss.memory",
     "Cross-entropy's peak memory",
     [
         Workload(
-            name + "-autocast" * autocast,
-            partial(_measure, "memory", _WORKLOADS[name], autocast=autocast),
-            detail=_detail(_WORKLOADS[name]) + ", under autocast" * autocast,
+            name + "-autocast" * autocast + "-enable" * routed,
+            partial(_measure, "memory", _WORKLOADS[name], autocast=autocast, routed=routed),
+            detail=_detail(_WORKLOADS[name])
+            + ", under autocast" * autocast
+            + ", under enable()" * routed,
             targets=[at_most(1.1)],
             devices=("cpu", "gpu"),
         )
-        for name, autocast in (("cross-entropy-gpt2", False), ("cross-entropy-gpt2-bf16", True))
+        for name, autocast, routed in (
+            ("cross-entropy-gpt2", False, False),
+            ("cross-entropy-gpt2", False, True),
+            ("cross-entropy-gpt2-bf16", True, False),
+        )
     ],
     description="The most memory in use beyond the logits during a forward and backward, in units "
     "of the logits' size. The gradient alone is 1.",
@@ -105,6 +136,7 @@ _POLICIES = Group(
 GROUPS = [
     _KERNELS,
     _KERNELS.variant("huge-pages", "Losses, with huge pages for all", HUGE_PAGES),
+    _UNCHANGED,
     _MEMORY,
     _POLICIES,
 ]

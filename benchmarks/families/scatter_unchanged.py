@@ -23,6 +23,7 @@ _DEFAULT_ROWS = {
     ("scatter-add", "columns"): 1,
 }
 _TINY = ScatterWorkload("tiny", (32,), 10, 32, "uniform")
+_ODD_WIDTH = ScatterWorkload("odd-width", (100_000,), 100, 800_000, "uniform")
 _STEPS = {
     "graph-network": "two message-passing layers; 50,000 nodes, 500,000 edges, width 64",
     "language-model": "tied embedding and head; 50,257 words, width 256, 512 tokens",
@@ -54,6 +55,12 @@ def _rows() -> list[Workload]:
         for workload in scatter_workloads()
         if not workload.gpu_only and (use != "embedding" or workload.outer == 1)
     ]
+    odd_width = _row(
+        "getitem-odd-width",
+        "backward of x[idx]; 800,000 indices into 100,000 x 100",
+        faster(5, than=STOCK, on="cpu"),
+        *("measure_operator", "getitem", _ODD_WIDTH),
+    )
     steps = [
         _row(f"step-{model}", detail, faster(1, than=STOCK, on="cpu"), "measure_step", model)
         for model, detail in _STEPS.items()
@@ -67,7 +74,7 @@ def _rows() -> list[Workload]:
         )
         for use in ("getitem", "index-select", "embedding")
     ]
-    return [*operators, *steps, *tiny]
+    return [*operators, odd_width, *steps, *tiny]
 
 
 GROUPS = [
