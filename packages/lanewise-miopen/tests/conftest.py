@@ -9,13 +9,17 @@ from lanewise_miopen.disk import mounts
 from lanewise_miopen.workers import scratch
 
 NOBODY = 65534
+OTHERS = ("_JOB_ID", "_JOBID", "_CACHE_DIR", "XDG_CACHE", "TRITON_", "TUNABLEOP", "VIRTUAL_ENV")
 
 
 @pytest.fixture(autouse=True)
 def home(tmp_path, monkeypatch):
     """No test sees the real home, temporary folder, MIOpen or GPUs."""
     for name in list(os.environ):
-        if any(word in name for word in ("MIOPEN", "VISIBLE_DEVICES", "PYTEST_XDIST", "ADDOPTS")):
+        if any(
+            word in name
+            for word in ("MIOPEN", "VISIBLE_DEVICES", "PYTEST_XDIST", "ADDOPTS", *OTHERS)
+        ):
             monkeypatch.delenv(name)
     for name, folder in (("HOME", "home"), ("TMPDIR", "tmp"), ("ROCM_PATH", "rocm")):
         (tmp_path / folder).mkdir()
@@ -27,6 +31,7 @@ def home(tmp_path, monkeypatch):
 
 @pytest.fixture
 def store(tmp_path):
+    (tmp_path / "store").mkdir()
     return tmp_path / "store"
 
 

@@ -94,6 +94,11 @@ def kernels(folder):
     return {row[2] for row in rows}
 
 
+def kernels_so_far(folder):
+    path = Path(folder, KERNELS)
+    return kernels(folder) if path.exists() and sql(path, "SELECT 1 FROM sqlite_master") else set()
+
+
 def put_tunings(folder, params):
     with database(Path(folder, PERF_SQLITE), PERF_SCHEMA) as db:
         for (height, solver), value in params.items():
@@ -127,6 +132,22 @@ def learned(db, cache=None):
     assert {solver for _, solver in tunings(db)} == tags
     assert kernels(cache or db) == tags
     return tags
+
+
+def unpacked(archive):
+    import tarfile
+
+    with tarfile.open(archive) as files:
+        return [(item.name, files.extractfile(item).read()) for item in files if item.isfile()]
+
+
+def wait_for(condition):
+    import time
+
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.02)
 
 
 def run(*command, **options):

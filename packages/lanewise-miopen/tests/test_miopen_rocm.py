@@ -208,3 +208,43 @@ def test_ranks_merge_when_their_launcher_is_told_to_stop(driver, store, launcher
     # mpirun allows little time before SIGKILL, and what that cuts off falls to the next run.
     check = launched(store, *driver) if launcher is mpirun else driver
     assert answers(*check, *work(0, 1, 2), env=pointed_at(store)) == ["0"] * 6
+
+
+def test_a_full_scratch_disk_loses_no_record(driver, tmp_path, store):
+    """MIOpen rewrites its database on a small tmpfs, where the new copy does not fit."""
+    private = ["unshare", "--map-root-user", "--mount"]
+    if run(*private, "mount", "-t", "tmpfs", "none", tmp_path).returncode:
+        pytest.skip("a tmpfs cannot be mounted here")
+    answers(*driver, "tune", "0x64", "A", "1", env=pointed_at(store))
+    (file,) = store.glob("*.udb.txt")
+    file.write_text(before := "".join(f"{n}x64=A:{'1,' * 20}1\n" for n in range(2000)))
+    (disk := tmp_path / "disk").mkdir()
+    size = len(before) * 28 // 10 + 12288  # the copy, its seed, and most of a third
+    mount = f'mount -t tmpfs -o size={size} none "$0"; LANEWISE_MIOPEN_SCRATCH="$0" exec "$@"'
+    steps = ["tune", "5x64", "B", "2", "tune", "9999x64", "A", "1"]
+    done = run(*private, "sh", "-c", mount, disk, *launched(store, *driver, *steps))
+    assert (done.returncode, "skipped" in done.stderr) == (0, True), done.stderr
+    after = file.read_text().replace("B:2;", "").replace(";B:2", "")
+    assert after.removesuffix("9999x64=A:1\n") == before
+
+
+def test_merging_beside_the_miopen_of_an_isolated_process(driver, in_process, store):
+    """MIOpen keeps its kernel cache open, and must go on writing to it after each merge."""
+    interpreter, prelude = in_process
+    isolate = f"import lanewise_miopen; lanewise_miopen.isolate({str(store)!r}, merge_every=0.05)\n"
+    steps = "".join(f"miopen(*{work(tag)}); input()\n" for tag in "ab")
+    process = start(interpreter, "-c", prelude + isolate + steps, start_new_session=True)
+    try:
+        for number in (4, 8):
+            kit.wait_for(lambda number=number: len(kit.kernels_so_far(store)) == number)
+            kit.wait_for(
+                lambda n=number: (
+                    sum(len(f.read_text().split()) for f in store.glob("*.ufdb.txt")) > n
+                )
+            )
+            if number == 4:
+                print(file=process.stdin, flush=True)
+    finally:
+        os.killpg(process.pid, 9)
+        process.communicate()
+    assert answers(*driver, *work("a", "b"), env=pointed_at(store)) == ["0"] * 4

@@ -159,7 +159,7 @@ def test_a_cache_begun_afresh_is_merged_whole(store):
 def test_perf_rows_follow_their_problem_and_not_its_id(tmp_path, store):
     base = put_tunings(tmp_path / "base", {(1, "A"): "1", (1, "B"): "1", (1, "C"): "1"})
     for name in ("1", "2", "store"):
-        shutil.copytree(base, tmp_path / name)
+        shutil.copytree(base, tmp_path / name, dirs_exist_ok=True)
     put_tunings(tmp_path / "1", {(7, "A"): "seven", (1, "A"): "2"})
     put_tunings(tmp_path / "2", {(8, "A"): "eight"})
     sql(tmp_path / "2" / PERF_SQLITE, "DELETE FROM perf_db WHERE solver = 'C'")

@@ -1,9 +1,9 @@
 """Merging the find database and the text perf database."""
 
 import os
+import random
 import shutil
 import time
-from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -14,9 +14,6 @@ from lanewise_miopen import merge
 from lanewise_miopen.databases import text_format
 from lanewise_miopen.disk import files
 from lanewise_miopen.disk.layout import Kind
-
-REAL = Path(__file__).parents[4] / "shared/data/miopen"
-needs_real = pytest.mark.skipif(not REAL.exists(), reason="no real databases beside this clone")
 
 
 @pytest.mark.parametrize(
@@ -127,7 +124,7 @@ def test_a_damaged_line_is_reported_and_neither_spreads_nor_deletes(tmp_path, st
 
 def test_a_truncated_perf_file_changes_nothing(tmp_path, store):
     base = put(tmp_path / "base", "a=A:1\nb=A:1,2,3\nc=A:1\n", PERF)
-    shutil.copytree(base, store)
+    shutil.copytree(base, store, dirs_exist_ok=True)
     assert merge(put(tmp_path / "w", "a=A:1\nb=A:1,2", PERF), store, base).skipped
     assert (store / PERF).read_text() == (base / PERF).read_text()
 
@@ -211,28 +208,72 @@ def test_skipping_shared_blocks_equals_a_full_comparison(
     assert all(difference.get(key) == after.get(key) for key in before | after)
 
 
-@needs_real
-def test_real_databases_pass_through_unchanged(tmp_path):
-    paths = list(REAL.glob("*/*db.txt"))
-    assert len(paths) == 8
-    for number, path in enumerate(paths):
-        name = path.name.replace(".fdb", ".ufdb")
-        source = put(tmp_path / f"source{number}", path.read_bytes(), name)
-        assert merge(source, tmp_path / f"store{number}").skipped == []
-        assert (tmp_path / f"store{number}" / name).read_text().split() == path.read_text().split()
+def tuning_session(seed, problems=600):
+    """Generated databases with the traits of real ones, by file name.
+
+    Keys have two or three dimensions, items come in no order, and perf values hold colons, spaces
+    and angle brackets. Another seed re-times every problem, re-tunes some and drops solvers.
+    """
+    chance, find, legacy, perf = random.Random(seed), [], [], []
+    solvers = {
+        "GemmFwdRest": "GEMM",
+        "ConvBinWinogradRxSf3x2": "Winograd",
+        "ConvCk": "ImplicitGEMM",
+    }
+    for n in range(problems):
+        sizes = [n + 1, 16 + n % 7, 16, *[9] * (n % 2)]
+        layout = (
+            ("NCHW", "NCDHW")[n % 2],
+            ("FP32", "FP16", "BF16")[n % 3],
+            "FBW"[n % 3] + "_g4" * (n % 5 == 0),
+        )
+        key = "-".join(map(str, [*sizes, "3x3", 64, "1x1", 0, *layout]))
+        timed = [
+            (
+                name,
+                f"{10 ** chance.uniform(-6, 4):g},{chance.randrange(2) << 28}",
+                f"miopenConvolutionFwdAlgo{solvers[name]}",
+            )
+            for name in chance.sample(list(solvers), chance.randint(1, 3))
+        ]
+        find.append(f"{key}=" + ";".join(f"{name}:{cost},{algo}" for name, cost, algo in timed))
+        legacy.append(
+            f"{key}=" + ";".join(f"{a}:{name},{cost},{a},not used" for name, cost, a in timed)
+        )
+        tile = chance.choice([64, 128])
+        items = [
+            f"ConvCk:DeviceGroupedConv_V3<256, {tile}, OddC, Scheduler: Intrawave, Version: v3>"
+        ]
+        items += [f"ConvAsm:fwd,nhwc,bf16,0,1,{tile},64"] * chance.randrange(2)
+        perf.append("x".join(map(str, [*sizes, 3, 3, 64, *layout])) + "=" + ";".join(items))
+    named = {FIND: find, PERF: perf, "gfx90a68.HIP.2_19_0.ufdb.txt": legacy}
+    return {name: "\n".join([*lines, ""]) for name, lines in named.items()}
 
 
-@needs_real
-def test_a_real_retuning_survives_an_idle_worker(tmp_path, store):
+def test_lifelike_databases_pass_through_unchanged(tmp_path, store):
+    for name, text in tuning_session(0).items():
+        assert merge(put(tmp_path / name[-9:-4], text, name) / name, store).skipped == []
+        assert (store / name).read_text() == text
+
+
+def test_a_lifelike_retuning_survives_an_idle_worker(tmp_path, store):
     def entries(path):
         lines = (line.split("=", 1) for line in path.read_text().splitlines())
         return {(key, item) for key, body in lines for item in body.split(";")}
 
-    before, after = (
-        shutil.copytree(REAL / f"amd-agi-3.6.0-{when}", tmp_path / when)
-        for when in ("before", "after")
-    )
+    before, after = tmp_path / "before", tmp_path / "after"
+    for folder, session in ((before, tuning_session(0)), (after, tuning_session(1, 620))):
+        for name, text in session.items():
+            put(folder, text, name)
     merge(before, store)
-    merge([after, before], store, before)
+    report = merge([after, before], store, before)
+    assert min(report.added, report.updated, report.removed) > 50
     for path in after.iterdir():
         assert entries(store / path.name) == entries(path)
+
+
+def test_a_line_of_many_ambiguous_items_is_judged_at_once():
+    """One pattern for the whole line would try 2^200 ways, and this test would never end."""
+    line = ("k=" + ";".join(f"S{n}:1,2,3,4" for n in range(200))).encode()
+    assert text_format.has_usable_values(line, Kind.FIND)
+    assert not text_format.has_usable_values(line + b";T:x", Kind.FIND)

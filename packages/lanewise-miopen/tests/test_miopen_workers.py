@@ -82,13 +82,13 @@ def test_a_seed_is_tidy_and_freshly_stamped(store):
 
 def test_a_deletion_is_kept_but_a_wiped_folder_is_not_one(store):
     session, db, _ = started(put_times(store, a=1, b=1, c=1))
-    put_times(db, a=1, b=1)
+    put_times(db, a=1, c=1)
     session.finish()
     session, db, _ = started(store)
     shutil.rmtree(db)
     put_times(db, a=2)
     session.finish()
-    assert times(store) == {"a": 2, "b": 1}
+    assert times(store) == {"a": 2, "c": 1}
 
 
 @pytest.mark.parametrize("trap", ["link", "owner", "tilde", "network"])
@@ -151,7 +151,12 @@ def test_work_for_a_vanished_store_waits_and_then_expires(tmp_path, store):
 
 
 @pytest.mark.parametrize(
-    ("manifest", "message"), [(json.dumps({"format": 2}), "newer"), ("[", "is damaged")]
+    ("manifest", "message"),
+    [
+        (json.dumps({"format": 2}), "newer"),
+        ("[", "is damaged"),
+        (json.dumps({"format": 1, "db": 5, "cache": 5, "versioned": 0}), "is damaged"),
+    ],
 )
 def test_a_manifest_that_cannot_be_read_is_left_alone(store, manifest, message):
     folder = put(abandoned(store, a=1), manifest, "manifest.json")
@@ -189,17 +194,23 @@ def test_the_default_cache_serves_both_layouts(home, layout):
     assert not (default.parent / kit.KERNELS).exists()
 
 
-@pytest.mark.parametrize("evidence", ["library", "variable", "last written"])
+@pytest.mark.parametrize("evidence", ["library", "pip", "variable", "last written"])
 def test_a_flat_cache_gets_only_its_own_versions_kernels(tmp_path, home, monkeypatch, evidence):
     put_kernels(home / ".cache/miopen/3.3.0.abc", "ours")
     other = put_kernels(home / ".cache/miopen/3.4.0.def", "other") / kit.KERNELS
     if evidence == "library":
         put(tmp_path / "rocm/lib", b"\0HIP\0HIP.3_03_0_abc\0", "libMIOpen.so.1")
+    elif evidence == "pip":
+        packages = tmp_path / "venv/lib/python3.12/site-packages"
+        put(packages / "_rocm_sdk_libraries_gfx94X/lib", b"HIP.3_3_0_abc\0", "libMIOpen.so.1")
+        monkeypatch.setenv("VIRTUAL_ENV", str(tmp_path / "venv"))
     elif evidence == "variable":
         monkeypatch.setenv("LANEWISE_MIOPEN_VERSION", "3.3.0.abc")
     else:
         os.utime(other, (0, 0))
-    assert kernels(started()[2]) == {"ours"}
+    cache = started()[2]
+    assert kernels(cache) == {"ours"}
+    assert (cache / "3.4.0.def").exists() == (evidence == "last written")  # a guess leaves none out
 
 
 def test_kernels_go_to_the_version_that_really_ran(home):
@@ -258,3 +269,17 @@ def test_a_kernel_that_is_only_in_the_workers_log_is_merged(store):
     kit.run(*kit.python(writer + "    kit.add_kernel(db, 'b', b'x'); os._exit(0)"))
     session.finish()
     assert kernels(store) == {"a", "b"}
+
+
+def test_a_worker_that_release_0_1_left_is_merged_whole(tmp_path, store):
+    """The folder was written by that release's code, for a job that learned and was killed."""
+    folder = tmp_path / f"tmp/lanewise-miopen-{os.geteuid()}/worker-1-0"
+    for relative, content in kit.unpacked(Path(__file__).with_name("release-0.1.tar.xz")):
+        content = (
+            content.replace(b"/tmp/fixture", bytes(tmp_path)) if "json" in relative else content
+        )
+        top, _, name = relative.partition("/")
+        put(store if top == "store" else folder, content, name)
+    session, db, cache = started(store)
+    assert (session.recovered, session.take_messages()) == (1, [])
+    assert kit.learned(store) == kit.learned(db, cache) == {"old", "new"}

@@ -16,16 +16,18 @@ from lanewise_miopen.workers.session import find_store
 
 
 def dispatch(words: Sequence[str]) -> int:
-    args = build_parser().parse_args(words)
+    args = build_parser(words).parse_args(words)
     settings.validate()
     return int(args.action(args))
 
 
-def build_parser() -> argparse.ArgumentParser:
+def build_parser(words: Sequence[str] = ()) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog=PROGRAM,
         description="A private MIOpen cache per worker that starts warm and loses nothing.",
     )
+    version = "" if "run" in words[:1] else _version()  # finding it would slow every rank's start
+    parser.add_argument("--version", action="version", version=f"{PROGRAM} {version}")
     subparsers = parser.add_subparsers(metavar="COMMAND", required=True)
     for action in (run, merge, show, prune, doctor):
         command = subparsers.add_parser(
@@ -41,8 +43,17 @@ def build_parser() -> argparse.ArgumentParser:
         if action is not run:
             command.add_argument("--json", action="store_true", help="print the report as JSON")
 
-    subparsers.choices["run"].usage = "%(prog)s [-h] [--store DIR] -- COMMAND..."
+    subparsers.choices[
+        "run"
+    ].usage = "%(prog)s [-h] [--store DIR] [--merge-every SECONDS] [--also NAME,...] -- COMMAND..."
     add = subparsers.choices["run"].add_argument
+    add("--merge-every", metavar="SECONDS", help="also merge while it runs (default: 60; 0: never)")
+    add(
+        "--also",
+        action="append",
+        metavar="NAME,...",
+        help=f"put these compilers' caches on local disk too: {', '.join(settings.COMPILERS)}",
+    )
     add("command", nargs=argparse.REMAINDER, metavar="COMMAND", help="what to run, with arguments")
     add = subparsers.choices["merge"].add_argument
     add("sources", nargs="+", metavar="SOURCE", help="a folder or a database; the later wins")
@@ -59,7 +70,7 @@ def run(args: argparse.Namespace) -> int:
     command = args.command[1:] if args.command[:1] == ["--"] else args.command
     if not command or not command[0]:
         raise ValueError(f"name a command: {PROGRAM} run [--store DIR] -- COMMAND...")
-    return launcher.run(command, args.store)
+    return launcher.run(command, args.store, args.merge_every, args.also and ",".join(args.also))
 
 
 def merge(args: argparse.Namespace) -> int:
@@ -108,7 +119,7 @@ def doctor(args: argparse.Namespace) -> int:
     """Look for the known causes of slow starts and database errors."""
     from lanewise_miopen.cli import diagnosis
 
-    findings = diagnosis.diagnose(_store(args))
+    findings = diagnosis.diagnose(_store(args), named=bool(args.store))
     healthy = all(finding["level"] != "problem" for finding in findings)
     if args.json:
         _print_json({"ok": healthy, "findings": findings})
@@ -117,10 +128,21 @@ def doctor(args: argparse.Namespace) -> int:
     return int(not healthy)
 
 
+def _version() -> str:
+    from importlib import metadata
+
+    try:
+        return metadata.version(PROGRAM)
+    except metadata.PackageNotFoundError:
+        return "(not installed)"
+
+
 def _store(args: argparse.Namespace) -> Store:
     store = find_store(args.store)
     if args.store and os.path.isfile(store.db.path):
         raise NotADirectoryError(errno.ENOTDIR, os.strerror(errno.ENOTDIR), store.db.path)
+    if args.store and not os.path.lexists(store.db.path):
+        tell(f"the store {store.db.path} does not exist")
     return store
 
 

@@ -25,12 +25,13 @@ from lanewise_miopen.disk.layout import (
 )
 from lanewise_miopen.disk.mounts import mount_of
 from lanewise_miopen.report import DamagedError, count, explain
-from lanewise_miopen.workers import scratch, settings, versions
+from lanewise_miopen.workers import pitfalls, scratch, settings, versions
 
 _VARIABLES = (
     *(DB_VARIABLE, CACHE_VARIABLE, "MIOPEN_SYSTEM_DB_PATH", "MIOPEN_DISABLE_CACHE"),
     *("MIOPEN_FIND_MODE", "MIOPEN_FIND_ENFORCE", scratch.SCRATCH_VARIABLE),
     *(waiting.TIMEOUT_VARIABLE, versions.VERSION_VARIABLE, settings.KEEP_PARTIAL_VARIABLE),
+    *(settings.INTERVAL_VARIABLE, settings.ALSO_VARIABLE),
 )
 _KNOWN_MISTAKES = {
     "MIOPEN_CACHE_DIR": CACHE_VARIABLE,  # a CMake option
@@ -54,9 +55,30 @@ Findings = Iterator[tuple[str, str, str]]
 """Level, cause and advice. A ``problem`` fails the check; a ``note`` does not."""
 
 
-def diagnose(store: Store) -> list[Finding]:
+def diagnose(store: Store, *, named: bool) -> list[Finding]:
+    def place(store: Store) -> Findings:
+        if named and not os.path.lexists(store.db.path):
+            yield (
+                "note",
+                f"the store {store} does not exist",
+                "Check its name: a run would make it.",
+            )
+        for message in pitfalls.node_local(store, named=named):
+            cause, _, advice = message.partition("; ")
+            yield "note", cause, f"{advice.capitalize()}."
+
     findings = []
-    for check in (network, ownership, writing, spelling, damage, find_mode, stamps, unmerged):
+    for check in (
+        place,
+        network,
+        ownership,
+        writing,
+        spelling,
+        damage,
+        find_mode,
+        stamps,
+        unmerged,
+    ):
         try:
             results = list(check(store))
         except OSError as error:

@@ -7,6 +7,7 @@ import time
 from contextlib import suppress
 
 from lanewise_miopen.report import tell
+from lanewise_miopen.workers import pitfalls
 from lanewise_miopen.workers.session import Session
 
 _FORWARDED = {
@@ -17,15 +18,21 @@ _FORWARDED = {
 _IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
 
 
-def run(command: list[str], store: str | None) -> int:
+def run(
+    command: list[str], store: str | None, merge_every: str | None = None, also: str | None = None
+) -> int:
     """Return the command's exit status, or die by the signal that killed it."""
-    session = Session(store)
+    session = Session(store, merge_every=merge_every, also=also)
     environment = dict(os.environ)
+    claims = []
     if (worker := session.add_worker()) and worker.claim is not None:
-        environment.update(worker.own.environment)
-        # The folder stays in use while the command lives, even if the launcher is killed.
-        os.set_inheritable(worker.claim, True)
-    tell(*session.take_messages())
+        environment.update(session.environment(worker))
+        claims = [worker.claim, *(cache.claim for cache in session.caches.values())]
+    # The folders stay in use while the command lives, even if the launcher is killed.
+    for claim in claims:
+        os.set_inheritable(claim, True)
+    foreseen = list(pitfalls.in_command(command)) if worker else []
+    tell(*session.take_messages(), *foreseen)
 
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     # These stay blocked to the end, so that a second SIGTERM cannot cut the merge short.
@@ -38,9 +45,22 @@ def run(command: list[str], store: str | None) -> int:
         tell(f"error: cannot run {command[0]}: {error.strerror}")
         status = 127 if isinstance(error, FileNotFoundError) else 126
     else:
-        if worker and worker.claim is not None:
-            os.set_inheritable(worker.claim, False)
+        for claim in claims:
+            os.set_inheritable(claim, False)
+        descendants = pitfalls.Descendants(child, environment)
+
+        def look() -> None:
+            descendants.look()
+            for name in descendants.redirected:
+                if not any(name in message for message in foreseen):
+                    session.say_once(tell, pitfalls.redirected(name, "the command"))
+
+        if worker:
+            session.start(tell, look)
         status = _supervise(child)
+        if worker:
+            worker.killed = not 0 <= status <= 128  # a shell passes a signal on as 128 + its number
+            session.notes += pitfalls.shared_by_children(worker.path) if descendants.spawned else ()
     session.finish()
     tell(*session.take_messages())
     gc.freeze()  # spares the interpreter a last, pointless collection

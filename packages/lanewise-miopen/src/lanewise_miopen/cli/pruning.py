@@ -14,7 +14,7 @@ from lanewise_miopen.disk import files, locks
 from lanewise_miopen.disk.layout import TEXT_KINDS, Folder, Kind, Store, names_in
 from lanewise_miopen.report import CorruptError, DamagedError, MergeReport, explain
 from lanewise_miopen.workers import scratch
-from lanewise_miopen.workers.session import recover
+from lanewise_miopen.workers.recovery import recover
 
 # MIOpen's rewrites take milliseconds, so one that is this old has no writer on any node.
 _ABANDONED_DAYS = 1 / 24

@@ -6,7 +6,7 @@ from lanewise_miopen.disk.layout import TEXT_KINDS, Kind
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Sequence
+    from collections.abc import Callable, Sequence
     from typing import Protocol
 
     from lanewise_miopen.databases.three_way import Source
@@ -21,6 +21,12 @@ if TYPE_CHECKING:
             self, store: Folder, name: str, sources: Sequence[Source], report: MergeReport
         ) -> None:
             """Merge in order. The caller holds the store's lock."""
+
+        def hold(self, source: Source, record: str) -> Callable[[], None]:
+            """Note how far a running worker has got, before it is merged.
+
+            Once it is, the result adds that to ``record``, so that it is not merged again.
+            """
 
         def check(self, store: Folder, name: str, *, repair: bool = False) -> list[str]:
             """Read everything, and return the damage, which ``repair`` takes out."""

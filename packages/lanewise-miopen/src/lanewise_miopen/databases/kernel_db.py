@@ -4,8 +4,8 @@ import bz2
 import hashlib
 import json
 import sqlite3
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, suppress
 
 from lanewise_miopen.databases import sqlite_files
 from lanewise_miopen.databases.sqlite_files import has_table, is_text, translated
@@ -32,15 +32,28 @@ Row = tuple[str, str, bytes, str, int]
 def seed(store: Folder, name: str, copy: str, record: str) -> list[str]:
     """Record only the last row: MIOpen gives whatever it adds or replaces a higher id."""
     sqlite_files.snapshot(store / name, copy)
-    with sqlite_files.reading(copy, private=True) as database:
-        query = f"{_LABELS} ORDER BY id DESC LIMIT 1"
-        last = database.execute(query).fetchone() if has_table(database, "kern_db") else None
-    files.write(record, json.dumps(last, default=repr).encode())
+    files.write(record, _last_label(copy))
     return []
+
+
+def hold(source: Source, record: str) -> Callable[[], None]:
+    last = _last_label(source.path)
+    return lambda: files.replace(record, last, durable=False)
+
+
+def with_new_schema(path: str, copy: str) -> None:
+    """Copy a file, and declare its first table afresh: the rows outlive damage to the schema."""
+    files.copy(path, copy)
+    with sqlite_files.translated(path), closing(sqlite3.connect(copy)) as database, database:
+        database.execute("PRAGMA writable_schema = ON")
+        database.execute("DELETE FROM sqlite_master")
+        row = "INSERT INTO sqlite_master VALUES ('table', 'kern_db', 'kern_db', 2, ?)"
+        database.execute(row, SCHEMA[:1])
 
 
 def merge(store: Folder, name: str, sources: Sequence[Source], report: MergeReport) -> None:
     with sqlite_files.writing(store / name) as database:
+        sqlite_files.require_legible(database, store / name)
         if not has_table(database, "kern_db"):
             with sqlite_files.transaction(database):
                 for statement in SCHEMA:
@@ -101,6 +114,15 @@ def is_valid(row: Row) -> bool:
         if not decompressor.eof or len(blob) > size:
             return False
     return hashlib.md5(blob, usedforsecurity=False).hexdigest() == digest
+
+
+def _last_label(path: str) -> bytes:
+    with sqlite_files.reading(path, private=True) as database:
+        if not has_table(database, "kern_db"):
+            return b"null"
+        database.execute(f"SELECT {_COLUMNS} FROM kern_db LIMIT 0")  # or MIOpen would fail on it
+        last = database.execute(f"{_LABELS} ORDER BY id DESC LIMIT 1").fetchone()
+    return json.dumps(last, default=repr).encode()
 
 
 def _is_wanted(store: sqlite3.Connection, row: Row) -> bool:

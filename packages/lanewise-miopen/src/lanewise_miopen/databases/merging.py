@@ -67,6 +67,8 @@ def carry_out(plan: Plan, store: Folder, report: MergeReport) -> list[OSError]:
                         failures.append(error)
                     except DamagedError as error:
                         failures.append(OSError(f"{error}, and was left as it is"))
+                    except Exception as error:  # damage of a kind that nobody foresaw
+                        failures.append(OSError(f"{store / name} cannot be merged: {error!r}"))
     except OSError as error:
         failures.append(error)
     report.skipped = list(dict.fromkeys(report.skipped))
@@ -79,7 +81,15 @@ def rebuild(store: Folder, name: str, kind: Kind) -> str:
 
     aside = set_aside(store / name)
     remains = Source(Folder(os.path.dirname(aside)), os.path.basename(aside))
-    format_of(kind).merge(store, name, [remains], MergeReport())
+    format_of(kind).merge(store, name, [remains], report := MergeReport())
+    if kind is Kind.KERNELS and not report.kernels:
+        from lanewise_miopen.databases.kernel_db import with_new_schema
+
+        mended = Source(remains.folder, remains.name + files.DRAFT_ENDING)
+        with suppress(OSError, DamagedError):
+            with_new_schema(aside, mended.path)
+            format_of(kind).merge(store, name, [mended], report)
+        files.remove(mended.path)
     return aside
 
 

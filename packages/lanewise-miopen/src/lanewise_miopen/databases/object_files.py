@@ -1,7 +1,7 @@
 """The kernel cache of MIOpen builds without SQLite: one ``<md5>/<kernel>.o`` file each."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from lanewise_miopen.databases.three_way import Source
 from lanewise_miopen.disk import files
@@ -27,6 +27,10 @@ def merge(store: Folder, name: str, sources: Sequence[Source], report: MergeRepo
             files.make_subfolder(os.path.dirname(store / name))
             files.replace(store / name, files.read(source.path))
             report.kernels += 1
+
+
+def hold(source: Source, record: str) -> Callable[[], None]:
+    return lambda: None  # a file that the store has is never read
 
 
 def check(store: Folder, name: str, *, repair: bool = False) -> list[str]:

@@ -1,7 +1,10 @@
 """Seeding, merging and checking the SQLite perf database of ROCm 6.1 and earlier."""
 
+import os
 import sqlite3
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import lru_cache
+from itertools import chain
 
 from lanewise_miopen.databases import sqlite_files
 from lanewise_miopen.databases.sqlite_files import has_table, is_text
@@ -78,35 +81,57 @@ def seed(store: Folder, name: str, copy: str, record: str) -> list[str]:
 
 
 def merge(store: Folder, name: str, sources: Sequence[Source], report: MergeReport) -> None:
+    """The store is read and written once, however many sources there are."""
+    edits = _edits(sources, report)
+    if (first := next(edits, None)) is None:
+        return
+    with sqlite_files.writing(store / name) as database, sqlite_files.transaction(database):
+        sqlite_files.require_legible(database, store / name)
+        absent = {table for table in ("config", "perf_db") if not has_table(database, table)}
+        for table, statement in first[1].schema:
+            if table in absent:
+                database.execute(statement)
+        ours = _Tunings(database)
+        params = dict(ours.params)
+        for source, theirs, seed in chain([first], edits):
+            if ours.columns != theirs.columns:
+                report.skipped.append(f"{source.path} has other columns than {store / name}")
+                continue
+            # MIOpen deletes a tuning but never its problem, so a file begun afresh shows.
+            whole = seed and seed.config_ids.keys() <= theirs.config_ids.keys()
+            may_delete = source.may_delete and bool(whole) and not theirs.damaged_ids
+            rules = {"may_delete": may_delete, "outdated": source.outdated}
+            reconcile(params, seed.params if seed else {}, theirs.params, report, **rules)
+        if params != ours.params:
+            # A row whose problem is gone would otherwise be adopted by the next new problem.
+            _delete(database, ours.damaged_ids)
+            ours.save(database, params)
+        report.skipped += ours.describe_damage(store / name)
+
+
+def hold(source: Source, record: str) -> Callable[[], None]:
+    files.remove(held := f"{record}.held")
+    sqlite_files.snapshot(source.path, held)
+    source.path = held
+    folder, name = os.path.split(record)
+    return lambda: merge(Folder(folder), name, [source], MergeReport())
+
+
+def _edits(
+    sources: Sequence[Source], report: MergeReport
+) -> Iterator[tuple[Source, _Tunings, _Tunings | None]]:
+    """Each source that has changed, with its rows and its seed's."""
+    read_seed = lru_cache(1)(_Tunings.read)
     for source in sources:
         try:
             theirs = _Tunings.read(source.path, private=source.private)
-            seeded = (
-                _Tunings.read(source.seed, private=source.private).params if source.seed else {}
-            )
+            seed = read_seed(source.seed, private=source.private) if source.seed else None
         except DamagedError as error:
             report.skipped.append(str(error))
             continue
         report.skipped += theirs.describe_damage(source.path)
-        if not theirs.params or theirs.params == seeded:
-            continue
-        edited = not theirs.damaged_ids and not seeded.keys().isdisjoint(theirs.params)
-        with sqlite_files.writing(store / name) as database, sqlite_files.transaction(database):
-            absent = {table for table in ("config", "perf_db") if not has_table(database, table)}
-            for table, statement in theirs.schema:
-                if table in absent:
-                    database.execute(statement)
-            ours = _Tunings(database)
-            if ours.columns != theirs.columns:
-                report.skipped.append(f"{source.path} has other columns than {store / name}")
-                continue
-            # A row whose problem is gone would otherwise be adopted by the next new problem.
-            _delete(database, ours.damaged_ids)
-            report.skipped += ours.describe_damage(store / name)
-            params = dict(ours.params)
-            rules = {"may_delete": source.may_delete and edited, "outdated": source.outdated}
-            reconcile(params, seeded, theirs.params, report, **rules)
-            ours.save(database, params)
+        if theirs.params and not (seed and theirs.params == seed.params):
+            yield source, theirs, seed
 
 
 def check(store: Folder, name: str, *, repair: bool = False) -> list[str]:

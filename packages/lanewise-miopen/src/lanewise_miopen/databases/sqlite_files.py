@@ -28,8 +28,10 @@ def translated(path: str) -> Iterator[None]:
     """Tell damage, which is skipped, from trouble such as a full disk, which is tried again."""
     try:
         yield
+    except UnicodeDecodeError:  # Python cannot even decode SQLite's message about it
+        raise CorruptError(f"{path} is damaged (its schema is not text)") from None
     except sqlite3.Error as error:
-        if _code(error) in _CORRUPT:
+        if _code(error) in _CORRUPT or str(error) == "unsupported file format":
             raise CorruptError(f"{path} is damaged ({error})") from None
         if _code(error) in (_ERROR, _CONSTRAINT):
             raise DamagedError(f"{path} is not laid out as MIOpen's are ({error})") from None
@@ -65,6 +67,7 @@ def reading(path: str, *, private: bool = False) -> Iterator[sqlite3.Connection]
                 database = begin(copy)
             else:
                 database = begin(path, "&immutable=1")
+        require_legible(database, path)
         yield database
 
 
@@ -119,6 +122,13 @@ def set_aside(path: str) -> str:
         with suppress(FileNotFoundError):
             os.rename(path + ending, aside + ending)
     return aside
+
+
+def require_legible(database: sqlite3.Connection, path: str) -> None:
+    """SQLite takes a stray byte in a name for part of the name. MIOpen's names are all ASCII."""
+    for row in database.execute("SELECT name, tbl_name, sql FROM sqlite_master").fetchall():
+        if not all(text is None or (is_text(text) and text.isascii()) for text in row):
+            raise CorruptError(f"{path} is damaged (its schema is not text)")
 
 
 def require_intact(database: sqlite3.Connection, path: str) -> None:

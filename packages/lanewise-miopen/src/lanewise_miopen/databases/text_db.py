@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from lanewise_miopen.databases.text_format import (
@@ -38,7 +38,7 @@ def merge(store: Folder, name: str, sources: Sequence[Source], report: MergeRepo
     table = table_path = table_data = None
     for source in sources:
         try:
-            data = _read_locked(source.folder, source.name)
+            data = source.held or _read_locked(source.folder, source.name)
             if table is None or source.seed != table_path:
                 reference = files.read(source.seed) if source.seed else _read_locked(store, name)
         except DamagedError as error:
@@ -69,6 +69,20 @@ def merge(store: Folder, name: str, sources: Sequence[Source], report: MergeRepo
     report.skipped += _describe(store / name, data, damaged)
 
 
+def hold(source: Source, record: str) -> Callable[[], None]:
+    data = source.held = _read_locked(source.folder, source.name)
+
+    def advance() -> None:
+        table = Table(_read(record), _kind(source.name), trusted=True)
+        records = dict(table.records)
+        edit = _Edit(source, table, data, MergeReport())
+        if edit.is_whole or not edit.missing:  # or the cut would come to look like a deletion
+            edit.apply(records, set(), MergeReport())
+            files.replace(record, serialise(records), durable=False)
+
+    return advance
+
+
 def check(store: Folder, name: str, *, repair: bool = False) -> list[str]:
     with locks.miopen_lock(store, name, write=repair):
         data = _read(store / name)
@@ -97,19 +111,42 @@ class _Edit:
         self.difference = difference = table.compare(data)
         unended = data[data.rfind(b"\n") + 1 :]
         for key, line in list(difference.changed.items()):
-            truncated = line == unended and table.records.get(key, b"").startswith(unended)
-            if truncated or not has_usable_values(line, table.kind):
+            # MIOpen ends every line, though a person's editor may not.
+            cut = line == unended and (
+                source.private or table.records.get(key, b"").startswith(unended)
+            )
+            if cut or not has_usable_values(line, table.kind):
                 difference.reject(key)
-        report.skipped += _describe(source.path, data, difference.damaged)
         self.missing = difference.missing() if source.seed else []
-        self.may_delete = source.may_delete and not difference.damaged
-        mostly_gone = 2 * len(self.missing) > len(table.records)
-        if self.may_delete and mostly_gone and next(reversed(table.records)) in self.missing:
-            self.may_delete = False
+        self.is_whole = self._is_whole(data)
+        self.may_delete = source.may_delete and self.is_whole
+        report.skipped += _describe(source.path, data, difference.damaged)
+        if self.missing and source.may_delete and not (self.is_whole or difference.damaged):
             report.skipped.append(
-                f"{source.path} looks cut short or begun afresh, so the "
+                f"{source.path} may have been cut short or begun afresh, so the "
                 f"{count(len(self.missing), 'record')} that it lacks stay in the store"
             )
+
+    def _is_whole(self, data: bytes) -> bool:
+        source, seed, difference = self.source, self.table.records, self.difference
+        if not (source.seed and (self.missing or (source.private and self._lost_solvers()))):
+            return not difference.damaged
+        from lanewise_miopen.databases import truncation
+
+        keys = truncation.keys_in(data)
+        # MIOpen itself deletes only from the perf database, and only when it is told to clean.
+        meant = not source.private or (source.cleaning and self.table.kind is Kind.PERF)
+        whole = truncation.proves_deletion(seed, set(self.missing), keys, meant=meant)
+        fused = truncation.fused_key(seed, keys) if source.private or not whole else None
+        if fused and fused in difference.changed:
+            difference.reject(fused)
+        return whole and not difference.damaged
+
+    def _lost_solvers(self) -> bool:
+        return self.table.kind is Kind.PERF and any(
+            items_of(self.table.records.get(key)).keys() - items_of(line).keys()
+            for key, line in self.difference.changed.items()
+        )
 
     def apply(self, records: Records, touched: set[bytes], report: MergeReport) -> None:
         """``touched`` gathers the keys for which ``records`` may differ from the table."""
@@ -140,8 +177,10 @@ class _Edit:
             return line
         rules = {"may_delete": self.may_delete, "outdated": self.source.outdated}
         if self.table.kind is Kind.PERF:
-            solvers = items_of(current)
-            reconcile(solvers, items_of(before), items_of(line), report, **rules)
+            solvers, began, now = items_of(current), items_of(before), items_of(line)
+            if not self.is_whole:  # MIOpen writes a value back as it found it, even half of one
+                now = {id_: v for id_, v in now.items() if not began.get(id_, b"").startswith(v)}
+            reconcile(solvers, began, now, report, **rules)
             return line_of(key, solvers) if solvers else None
         # A find record is one entry, compared by its items because their order means nothing.
         ours, seeded, theirs = ({key: items_of(x)} if x else {} for x in (current, before, line))

@@ -21,8 +21,8 @@ _KEY = re.compile(rb"[!-~]+")
 # A second "=ID:" is where MIOpen appended a record to a line that had been cut short.
 _ITEM = re.compile(rb"[!-9;<>-~]+:[ -<>-~]*(?:=(?!\w+:)[ -<>-~]*)*")
 # SOLVER:time,workspace,algorithm; before ROCm 5.6, ALGORITHM:solver,time,workspace,...
-_FIND_ITEM = rb"[^:;]+:(?:[^,;]+,)?(?:-?[\d.]+(?:[eE][-+]?\d+)?|inf),\d+,[^;]+"
-_FIND_LINE = re.compile(rb"[^=]+=%s(?:;%s)*;?" % (_FIND_ITEM, _FIND_ITEM))
+# An item can match in two ways, so one pattern for a whole line would take exponential time.
+_FIND_ITEM = re.compile(rb"[^:]+:(?:[^,]+,)?(?:-?[\d.]+(?:[eE][-+]?\d+)?|inf),\d+,.+")
 _ALGORITHMS = [
     f"miopenConvolution{direction}Algo{method}".encode()
     for direction in ("Fwd", "BwdData", "BwdWeights")
@@ -143,7 +143,10 @@ def line_of(key: bytes, items: dict[bytes, bytes]) -> bytes:
 
 def has_usable_values(line: bytes, kind: Kind) -> bool:
     """Whether a find record holds times and sizes. Perf values are opaque."""
-    return kind is not Kind.FIND or _FIND_LINE.fullmatch(line) is not None
+    if kind is not Kind.FIND:
+        return True
+    key, _, items = line.partition(b"=")
+    return bool(key) and all(map(_FIND_ITEM.fullmatch, items.removesuffix(b";").split(b";")))
 
 
 def _is_cut(line: bytes) -> bool:

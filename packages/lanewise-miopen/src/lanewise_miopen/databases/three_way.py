@@ -26,6 +26,7 @@ class Source:
         private: bool = False,
         may_delete: bool = True,
         outdated: bool = False,
+        cleaning: bool = False,
     ) -> None:
         self.folder = folder
         self.name = name
@@ -36,6 +37,10 @@ class Source:
         self.may_delete = may_delete
         # Left by an earlier run: it loses every conflict, so merging it twice does no harm.
         self.outdated = outdated
+        # MIOpen was told to delete tunings.
+        self.cleaning = cleaning
+        # What a text file held at one moment, to be merged in place of what it holds by now.
+        self.held: bytes | None = None
 
 
 def reconcile(

@@ -18,6 +18,17 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         "--no-miopen-isolation", action="store_true", help="let workers share MIOpen's folders"
     )
     group.addoption(
+        "--miopen-merge-every",
+        metavar="SECONDS",
+        help="also merge while the tests run (default: 60; 0: never)",
+    )
+    group.addoption(
+        "--miopen-also",
+        action="append",
+        metavar="NAME,...",
+        help="put these compilers' caches on local disk too: triton, inductor, comgr",
+    )
+    group.addoption(
         "--miopen-pin-gpus", action="store_true", help="give each worker one of the visible GPUs"
     )
 

@@ -7,10 +7,11 @@ from typing import Any
 import pytest
 
 from lanewise_miopen.pytest_plugin import gpus
+from lanewise_miopen.pytest_plugin.tunable_op import TunableOp
 from lanewise_miopen.report import count, printable
-from lanewise_miopen.workers import settings
 from lanewise_miopen.workers.isolation import ISOLATED_VARIABLE
-from lanewise_miopen.workers.session import Session, merge_back
+from lanewise_miopen.workers.recovery import merge_back
+from lanewise_miopen.workers.session import Session
 from lanewise_miopen.workers.worker import Worker
 
 # Runs in a worker before pytest is imported there, so before any plugin or conftest.
@@ -29,7 +30,11 @@ class Controller:
         self._session = None
         if not config.getoption("no_miopen_isolation"):
             try:
-                self._session = Session(config.getoption("miopen_store"))
+                self._session = Session(
+                    config.getoption("miopen_store"),
+                    merge_every=config.getoption("miopen_merge_every"),
+                    also=config.getoption("miopen_also"),
+                )
             except ValueError as error:
                 raise pytest.UsageError(
                     f"miopen: {error} (--no-miopen-isolation turns the plugin off)"
@@ -38,6 +43,9 @@ class Controller:
         self._notes: list[str] = []
         self._pinnings = gpus.pinnings(os.environ) if config.getoption("miopen_pin_gpus") else []
         self._gpu_of: dict[str, int] = {}
+        self._tunable_op = TunableOp.in_use(self._notes) if self._pinnings else None
+        if self._session:
+            self._session.start(self._notes.append)
         if config.getoption("miopen_pin_gpus") and not self._pinnings:
             self._notes.append("--miopen-pin-gpus found no visible GPU, so no worker was pinned")
         if _store_was_taken_for_tests(config):
@@ -63,9 +71,9 @@ class Controller:
             return
         variables = self._pin(gateway.id)
         worker = self._session.add_worker() if self._session else None
-        if worker:
+        if worker and self._session:
             self._workers[gateway.id] = worker
-            variables |= worker.own.environment
+            variables |= self._session.environment(worker)
         if variables:
             channel = gateway.remote_exec(_PREPARE_WORKER)
             encoded = {os.fsencode(name): os.fsencode(value) for name, value in variables.items()}
@@ -79,6 +87,7 @@ class Controller:
         if not (worker and self._session):
             return
         if error:  # now, so that its replacement starts with what it had learned
+            worker.killed = True
             merge_back([worker], self._session.report, self._session.notes, outdated=True)
         for name, value in getattr(node, "workeroutput", {}).get("miopen", {}).items():
             if value != worker.own.environment[name]:
@@ -90,6 +99,8 @@ class Controller:
     def pytest_sessionfinish(self) -> None:
         if self._session:
             self._session.finish()
+        if self._tunable_op:
+            self._tunable_op.merge_back()
 
     def pytest_unconfigure(self) -> None:
         self.pytest_sessionfinish()  # which pytest skips if starting the workers failed
@@ -111,11 +122,8 @@ class Controller:
         load = Counter(self._gpu_of.values())
         gpu = self._gpu_of[worker_id] = min(range(len(self._pinnings)), key=load.__getitem__)
         variables = dict(self._pinnings[gpu])
-        if settings.is_on("PYTORCH_TUNABLEOP_ENABLED"):
-            # TunableOp names its file after the device's number, which is now 0 for all.
-            name = os.environ.get("PYTORCH_TUNABLEOP_FILENAME") or "tunableop_results.csv"
-            stem, ending = os.path.splitext(name)
-            variables["PYTORCH_TUNABLEOP_FILENAME"] = f"{stem}_{worker_id}_{ending}"
+        if self._tunable_op:
+            variables |= self._tunable_op.seed(worker_id, gpu)
         return variables
 
 

@@ -13,7 +13,7 @@ from lanewise_miopen.report import explain
 SCRATCH_VARIABLE = "LANEWISE_MIOPEN_SCRATCH"
 FALLBACKS = ("/tmp", "/var/tmp", "/dev/shm")
 
-_WORKER_PREFIX = "worker-"
+WORKER_PREFIX, CACHE_PREFIX = "worker-", "compiled-"
 # Out of the way of shell scripts, which redirect 0 to 9 by number.
 _FIRST_DESCRIPTOR = 64
 
@@ -38,8 +38,8 @@ def private_root(notes: list[str]) -> str:
     raise OSError(f"no private folder can be made on local disk ({'; '.join(refusals)})")
 
 
-def worker_folders(root: str) -> list[str]:
-    paths = (os.path.join(root, name) for name in names_in(root) if name.startswith(_WORKER_PREFIX))
+def worker_folders(root: str, prefix: str = WORKER_PREFIX) -> list[str]:
+    paths = (os.path.join(root, name) for name in names_in(root) if name.startswith(prefix))
     return list(filter(is_own_folder, paths))
 
 
@@ -54,7 +54,7 @@ def is_own_folder(path: str) -> bool:
 def new_folder(root: str) -> tuple[str, int]:
     """A new worker's folder, and a descriptor that marks it as in use while any copy is open."""
     while True:
-        path = os.path.join(root, f"{_WORKER_PREFIX}{os.getpid()}-{files.token()}")
+        path = os.path.join(root, f"{WORKER_PREFIX}{os.getpid()}-{files.token()}")
         os.mkdir(path, 0o700)
         # Until it is claimed, another run may take it for a leftover and remove it.
         if (descriptor := claim(path, fcntl.LOCK_SH)) is not None:
@@ -67,8 +67,8 @@ def claim(path: str, mode: int = fcntl.LOCK_EX) -> int | None:
         descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
         try:
             fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
-            os.stat(path)
-            return fcntl.fcntl(descriptor, fcntl.F_DUPFD_CLOEXEC, _FIRST_DESCRIPTOR)
+            if os.path.samestat(os.stat(path), os.fstat(descriptor)):  # not removed meanwhile
+                return fcntl.fcntl(descriptor, fcntl.F_DUPFD_CLOEXEC, _FIRST_DESCRIPTOR)
         finally:
             os.close(descriptor)
     return None

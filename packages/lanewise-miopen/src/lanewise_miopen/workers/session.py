@@ -3,19 +3,22 @@
 Trouble with a store or a disk never stops the job: it becomes a line in ``notes``.
 """
 
+from __future__ import annotations
+
 import os
-import time
-from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 
-from lanewise_miopen.databases.merging import Plan, carry_out
-from lanewise_miopen.disk import files, locks, waiting
-from lanewise_miopen.disk.layout import CACHE_VARIABLE, DB_VARIABLE, Folder, Kind, Store, StrPath
-from lanewise_miopen.report import DamagedError, MergeReport, explain
-from lanewise_miopen.workers import scratch, settings, versions
-from lanewise_miopen.workers.worker import NewerFormatError, Worker
+from lanewise_miopen.disk import files, locks
+from lanewise_miopen.disk.layout import CACHE_VARIABLE, DB_VARIABLE, Kind, Store, StrPath
+from lanewise_miopen.report import MergeReport, explain
+from lanewise_miopen.workers import background, pitfalls, scratch, settings
+from lanewise_miopen.workers.recovery import merge_back, recover
+from lanewise_miopen.workers.worker import Worker
 
-KEEP_UNMERGED_DAYS = 7
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from lanewise_miopen.workers.compilers import LocalCache
 
 
 def find_store(folder: StrPath | None = None) -> Store:
@@ -35,15 +38,32 @@ def find_store(folder: StrPath | None = None) -> Store:
 
 
 class Session:
-    def __init__(self, store: StrPath | None = None) -> None:
+    def __init__(
+        self,
+        store: StrPath | None = None,
+        *,
+        merge_every: float | str | None = None,
+        also: str | Iterable[str] | None = None,
+    ) -> None:
         settings.validate()
+        self._interval, self._also = settings.interval(merge_every), settings.compilers(also)
         self.store = find_store(store)
+        self._named = None if store is None else self.store.db.path
         self.report = MergeReport()
-        self.notes: list[str] = []
+        self.notes = list(pitfalls.node_local(self.store, named=store is not None))
+        if self._named and not os.path.lexists(self._named):
+            self.notes.append(
+                f"the store {self._named} does not exist yet, so this run starts cold"
+            )
         self.workers: list[Worker] = []
+        self.caches: dict[str, LocalCache] = {}
+        """The compilers' caches on this node, by the variable that names each."""
         self.recovered = 0
         self._kept = self._prepare_store()
         self._root: str | None = None
+        self._tickers: list[background.Ticker] = []
+        self._merged: dict[str, object] = {}
+        self._told: set[str] = set()
 
     def add_worker(self) -> Worker | None:
         """A seeded folder; or None, and the job must then run as it would have without us."""
@@ -51,13 +71,51 @@ class Session:
             if self._root is None:
                 self._root = scratch.private_root(self.notes)
                 self.recovered = len(recover(self._root, self.report, self.notes))
-            self.workers.append(Worker.create(self._root, self.store, self._kept, self.notes))
-        except OSError as error:
+                self._open_caches(self._root)
+            worker = Worker.create(self._root, self.store, self._kept, self.notes)
+        except Exception as error:
             self.notes.append(f"running without isolation: {explain(error)}")
             return None
-        return self.workers[-1]
+        self._merged[worker.path] = worker.state()
+        self.workers.append(worker)
+        return worker
+
+    def environment(self, worker: Worker) -> dict[str, str]:
+        return worker.own.environment | {name: c.folder for name, c in self.caches.items()}
+
+    def start(self, say: Callable[[str], None], look: Callable[[], None] | None = None) -> None:
+        """Until ``finish``, merge at every interval, and call ``look`` now and then."""
+
+        def merge() -> None:
+            for failure in self.checkpoint()[:1]:
+                self.say_once(say, f"not merged while running ({failure}); trying again later")
+
+        with suppress(RuntimeError):  # no thread can be had, so the last merge must do
+            if self._interval:
+                self._tickers.append(background.Ticker(merge, lambda: self._interval))
+            if look:
+                self._tickers.append(background.Ticker(look, background.ever_longer()))
+
+    def say_once(self, say: Callable[[str], None], message: str) -> None:
+        if message not in self._told:
+            self._told.add(message)
+            say(message)
+
+    def checkpoint(self) -> list[str]:
+        """Merge what running workers have learned since the last call. Returns the failures."""
+        try:
+            states = {w.path: w.state() for w in list(self.workers) if not w.killed}
+        except OSError as error:
+            return [explain(error)]
+        changed = [path for path, state in states.items() if state != self._merged[path]]
+        failures = background.checkpoint(changed, self.report) if changed else []
+        if not failures:
+            self._merged.update(states)
+        return failures + [why for cache in list(self.caches.values()) for why in cache.save()]
 
     def finish(self) -> None:
+        while self._tickers:
+            self._tickers.pop().stop()
         workers, self.workers = self.workers, []
         merged = merge_back(workers, self.report, self.notes)
         for worker in workers:
@@ -68,12 +126,25 @@ class Session:
                 if worker.claim is not None:
                     with files.freed_in_background(worker.own.cache):
                         worker.remove()
+        while self.caches:
+            self.caches.popitem()[1].close(self.notes)
 
     def take_messages(self) -> list[str]:
         messages = [*self.notes, *(f"skipped: {line}" for line in self.report.skipped)]
         self.notes.clear()
         self.report.skipped.clear()
         return list(dict.fromkeys(messages))
+
+    def _open_caches(self, root: str) -> None:
+        for name in self._also:
+            from lanewise_miopen.workers import compilers
+
+            try:
+                home = compilers.home_of(name, self._named)
+                cache = compilers.LocalCache.open(root, name, home, self.notes)
+                self.caches[compilers.VARIABLES[name]] = cache
+            except OSError as error:
+                self.notes.append(f"the {name} cache stays where it is: {explain(error)}")
 
     def _prepare_store(self) -> frozenset[Kind]:
         """Make the store, and return the kinds of file that will be merged into it."""
@@ -101,89 +172,3 @@ class Session:
                 f"({settings.KEEP_PARTIAL_VARIABLE}=1 keeps them)"
             )
         return frozenset(kept)
-
-
-def merge_back(
-    workers: Sequence[Worker], report: MergeReport, notes: list[str], *, outdated: bool = False
-) -> bool:
-    """Merge workers of one store, in order. False if their folders are still needed."""
-    failures: list[OSError] = []
-    for index, store in enumerate(workers[0].store.folders if workers else ()):
-        try:
-            failures += _merge_folder(workers, index, store, report, outdated)
-        except OSError as error:
-            failures.append(error)
-    for worker in workers:
-        with suppress(OSError):
-            if worker.version and (ran := worker.version_that_ran()) not in (None, worker.version):
-                notes.append(
-                    f"MIOpen {ran} ran where {worker.version} was expected, and may have been "
-                    f"given its kernels; {versions.VERSION_VARIABLE}={ran} prevents that"
-                )
-    if failures:
-        notes.append(
-            f"not merged yet ({explain(failures[0])}); the next run on this node will try again "
-            f"from {os.path.dirname(workers[0].path)}"
-        )
-    return not failures
-
-
-def recover(root: str, report: MergeReport, notes: list[str]) -> list[str]:
-    """Merge what killed workers left, each into its own store. Returns the folders removed."""
-    removed = []
-    with ExitStack() as stack, suppress(TimeoutError):
-        # Ranks that start together wait here, so that all are seeded with what is recovered.
-        for _ in waiting.attempts(root):
-            if (turn := scratch.claim(root)) is not None:
-                stack.callback(os.close, turn)
-                break
-        for path in scratch.worker_folders(root):
-            if (claim := scratch.claim(path)) is None:
-                continue
-            try:
-                if _recover_folder(path, report, notes):
-                    removed.append(path)
-            except (OSError, NewerFormatError) as error:
-                notes.append(explain(error))
-            finally:
-                os.close(claim)
-    return removed
-
-
-def _merge_folder(
-    workers: Sequence[Worker], index: int, store: Folder, report: MergeReport, outdated: bool
-) -> list[OSError]:
-    plan: Plan = {}
-    for worker in workers:
-        for name, kind, source in worker.changes(worker.own.folders[index], outdated=outdated):
-            plan.setdefault((name, kind), []).append(source)
-    if plan:
-        files.require_writable(store.path)
-    return carry_out(plan, store, report)
-
-
-def _recover_folder(path: str, report: MergeReport, notes: list[str]) -> bool:
-    expired = time.time() - os.path.getmtime(path) > KEEP_UNMERGED_DAYS * 86400
-    try:
-        worker = Worker.load(path)
-    except FileNotFoundError:  # killed while seeding, or while being removed
-        files.remove_tree(path)
-        return False
-    except DamagedError as error:
-        notes.append(
-            f"{error}; `lanewise-miopen merge {path}/db {path}/cache --into DIR` saves its work"
-        )
-        if expired:
-            files.remove_tree(path)
-        return False
-    # A store that is gone was deleted, or is not mounted here: it is not ours to bring back.
-    present = all(
-        os.path.isdir(folder.path) for folder in worker.store.folders if folder.kinds & worker.kept
-    )
-    if present and merge_back([worker], report, notes, outdated=True):
-        worker.remove()
-        return True
-    if expired:
-        notes.append(f"gave up merging {path} into {worker.store} after {KEEP_UNMERGED_DAYS} days")
-        worker.remove()
-    return False

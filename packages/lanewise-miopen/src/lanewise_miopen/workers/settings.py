@@ -1,11 +1,16 @@
-"""MIOpen's variables that decide what a run learns."""
+"""Our settings, and MIOpen's variables that decide what a run learns."""
 
 import os
+from collections.abc import Iterable
 
 from lanewise_miopen.disk import waiting
 from lanewise_miopen.workers import versions
 
 KEEP_PARTIAL_VARIABLE = "LANEWISE_MIOPEN_KEEP_PARTIAL"
+
+INTERVAL_VARIABLE = "LANEWISE_MIOPEN_MERGE_EVERY"
+ALSO_VARIABLE = "LANEWISE_MIOPEN_ALSO"
+COMPILERS = ("triton", "inductor", "comgr")
 
 _OFF = {"0", "no", "off", "false", "disable", "disabled"}
 _SOLVER_FAMILIES = (
@@ -24,6 +29,35 @@ def validate() -> None:
     """Refuse a bad value of ours before the job starts, not when it is time to merge."""
     waiting.timeout()
     versions.named_version()
+    interval()
+    compilers()
+
+
+def interval(given: float | str | None = None) -> float:
+    """The seconds between merges of a running job, or 0 for none."""
+    value = (os.environ.get(INTERVAL_VARIABLE) or 60) if given is None else given
+    try:
+        if 0 <= float(value) <= 86400:
+            return float(value)
+    except (TypeError, ValueError):
+        pass
+    name = INTERVAL_VARIABLE if given is None else "the time between merges"
+    raise ValueError(f"{name} must be seconds from 0 (never) to 86400, not {value!r}")
+
+
+def compilers(given: str | Iterable[str] | None = None) -> list[str]:
+    """The compilers whose caches move to local disk too."""
+    value = os.environ.get(ALSO_VARIABLE, "") if given is None else given
+    text = value if isinstance(value, str) else ",".join(map(str, value))
+    names = list(dict.fromkeys(text.lower().replace(",", " ").split()))
+    if unknown := [name for name in names if name not in COMPILERS]:
+        name = ALSO_VARIABLE if given is None else "the other caches"
+        raise ValueError(f"{name} must be among {', '.join(COMPILERS)}, not {unknown[0]!r}")
+    return names
+
+
+def is_cleaning() -> bool:
+    return os.environ.get("MIOPEN_FIND_ENFORCE", "").upper() in ("5", "DB_CLEAN")
 
 
 def is_on(variable: str) -> bool:

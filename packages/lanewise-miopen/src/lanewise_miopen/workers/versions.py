@@ -1,17 +1,17 @@
-"""Which MIOpen a job will load, which matters only for the default kernel cache.
+"""Which MIOpen a job will load, which decides the kernels that it is seeded with.
 
-There every MIOpen has a folder of its own, ``~/.cache/miopen/<version>``. Given a folder by
-variable, newer ones still add ``<version>`` but older ones do not, so for those we must.
+In the default cache every MIOpen has a folder of its own, ``~/.cache/miopen/<version>``.
+Given a folder by variable, newer ones still add ``<version>`` but older ones do not,
+so for those we must.
 """
 
-import json
 import os
 import re
 import sys
 from contextlib import suppress
 
 from lanewise_miopen.disk import files
-from lanewise_miopen.disk.layout import Store, is_version, version_of
+from lanewise_miopen.disk.layout import Store, is_version, names_in, version_of
 
 VERSION_VARIABLE = "LANEWISE_MIOPEN_VERSION"
 
@@ -28,9 +28,13 @@ def named_version() -> str | None:
     return version
 
 
+def detected_version(scratch: str) -> str | None:
+    return named_version() or _installed_version(scratch)
+
+
 def expected_version(store: Store, scratch: str) -> str | None:
     """The version named; else that of the installed library; else the one last written."""
-    if version := named_version() or _installed_version(scratch):
+    if version := detected_version(scratch):
         return version
     written = [
         (os.path.getmtime(folder / name), version)
@@ -49,9 +53,23 @@ def loaded_library() -> str | None:
     return None
 
 
+def _package_folders() -> list[str]:
+    """The active environment's come first, since the launcher may be installed elsewhere."""
+    prefix = os.environ.get("VIRTUAL_ENV")
+    versions = names_in(f"{prefix}/lib") if prefix else []
+    active = [
+        f"{prefix}/lib/{name}/site-packages" for name in versions if name.startswith("python")
+    ]
+    return [folder for folder in (*active, *sys.path) if os.access(folder, os.R_OK)]
+
+
 def _installed_library() -> str | None:
     folders = [
-        *(os.path.join(folder, "torch", "lib") for folder in sys.path),
+        *(
+            os.path.join(folder, package, "lib")
+            for folder in _package_folders()
+            for package in ("torch", *(n for n in names_in(folder) if n.startswith("_rocm_sdk_")))
+        ),
         *filter(None, os.environ.get("LD_LIBRARY_PATH", "").split(":")),
         os.path.join(os.environ.get("ROCM_PATH") or "/opt/rocm", "lib"),
     ]
@@ -67,11 +85,13 @@ def _installed_version(scratch: str) -> str | None:
     library = loaded_library() or _installed_library()
     if library is None or not os.path.exists(library):
         return None
+    import json
+
     status = os.stat(library)
     identity = f"{library} {status.st_size} {status.st_mtime_ns}"
     known: dict[str, str | None] = {}
-    with suppress(OSError, ValueError):
-        known = json.loads(files.read(os.path.join(scratch, _MEMO)))
+    with suppress(OSError, ValueError, TypeError):
+        known.update(json.loads(files.read(os.path.join(scratch, _MEMO))))
     if identity not in known:
         with suppress(OSError, ValueError):
             known[identity] = _version_in(library)

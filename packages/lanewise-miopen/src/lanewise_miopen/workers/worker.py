@@ -14,11 +14,12 @@ from lanewise_miopen.disk.layout import (
     Folder,
     Kind,
     Store,
+    is_version,
     temp_dir,
     version_of,
 )
 from lanewise_miopen.report import DamagedError, explain
-from lanewise_miopen.workers import scratch, versions
+from lanewise_miopen.workers import scratch, settings, versions
 
 FORMAT = 1
 MANIFEST = "manifest.json"
@@ -41,7 +42,8 @@ class Worker:
         self.seeds = Folder(os.path.join(path, "seed"))
         self.temp = temp_dir()
         self.version: str | None = None
-        """The version whose kernels also stand in for those of a MIOpen with a flat cache."""
+        """The version expected. In the default cache, its kernels also fill the flat layout."""
+        self.killed = False
 
     @classmethod
     def create(cls, root: str, store: Store, kept: frozenset[Kind], notes: list[str]) -> "Worker":
@@ -71,10 +73,12 @@ class Worker:
                 )
             store = Store(fields["db"], fields["cache"], versioned=fields["versioned"])
             worker = cls(path, claim, store, frozenset(map(Kind, fields["kept"])))
-            worker.temp, worker.version = fields["temp"], fields["version"]
+            worker.temp, worker.version = os.fspath(fields["temp"]), fields["version"]
+            if worker.version is not None and not is_version(worker.version):
+                raise ValueError(worker.version)
         except NewerFormatError:
             raise
-        except (ValueError, KeyError, TypeError):
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
             raise DamagedError(f"{manifest} is damaged") from None
         return worker
 
@@ -91,12 +95,24 @@ class Worker:
                     seed = None  # kernels that were kept with no version move to theirs
             if seed and self._is_untouched(folder, name):
                 continue
-            may_delete = not outdated and not self._was_emptied()
-            yield (
-                target,
-                kind,
-                Source(folder, name, seed, private=True, may_delete=may_delete, outdated=outdated),
-            )
+            may_delete = not (outdated or self.killed or self._was_emptied())
+            rules = {"may_delete": may_delete, "cleaning": settings.is_cleaning()}
+            yield target, kind, Source(folder, name, seed, private=True, outdated=outdated, **rules)
+
+    def state(self) -> list[tuple[str, int, int]]:
+        """Changes whenever MIOpen writes. No file is opened, which would drop MIOpen's locks."""
+        state = []
+        for folder in self.own.folders:
+            for path in (folder / n + end for n in folder.databases() for end in ("", "-wal")):
+                with suppress(OSError):
+                    if (status := os.stat(path)).st_size:
+                        state.append((path, status.st_size, status.st_mtime_ns))
+        return state
+
+    def knows_version(self) -> bool:
+        """Whether new kernels can be filed under their version on more than a guess."""
+        root = os.path.dirname(self.path)
+        return bool(self.version_that_ran() or versions.detected_version(root))
 
     def version_that_ran(self) -> str | None:
         """MIOpen puts its version in the names of the text databases that it writes."""
@@ -125,11 +141,13 @@ class Worker:
         databases = source.databases()
         if not databases:
             return
-        named = versions.named_version() if source is self.store.cache else None
+        only = None
+        if source is self.store.cache and any(map(version_of, databases)):
+            only = self.version = versions.detected_version(os.path.dirname(self.path))
         a_minute_ago = int(time.time()) - 60
         with locks.store_lock(source, write=False):
             for name, kind in databases.items():
-                if named and version_of(name) not in (None, named):
+                if only and version_of(name) not in (None, only):
                     continue
                 copy, record = destination / name, self.seeds / name
                 for path in (copy, record):
@@ -140,10 +158,11 @@ class Worker:
                     # Backdated, so that any write shows, however coarse the filesystem's clock.
                     for path in filter(os.path.exists, (copy, record)):
                         os.utime(path, (a_minute_ago, a_minute_ago))
-                except (OSError, DamagedError) as error:
-                    files.remove(copy)
-                    files.remove(record)
-                    notes.append(f"starting without {name}: {explain(error)}")
+                except Exception as error:  # no damage, foreseen or not, may stop the job
+                    for path in (copy, f"{copy}-wal", f"{copy}-shm", record):
+                        files.remove(path)
+                    cause = explain(error).replace(copy, source / name)
+                    notes.append(f"starting without {name}: {cause}")
         if source is self.store.db:
             files.write(destination / _MARKER, b"")
         elif self.store.versioned:
