@@ -15,10 +15,10 @@ def test_capture_family_is_not_measured_without_a_gpu():
 
 @over_stand_in(OPENBLAS_NUM_THREADS="1")
 def test_capture_family_races_checked_results_over_the_stand_in(rig):
-    from benchmarks.families import _capture_race
+    from benchmarks.families.capture import race
 
-    _capture_race.CALLS, run = 2, Run("gpu", smoke=True)
-    _capture_race.open_session = lambda: HostArithmeticStandIn(rig.runtime)
+    race.CALLS, run = 2, Run("gpu", smoke=True)
+    race.open_session = lambda: HostArithmeticStandIn(rig.runtime)
     for workload in capture.GROUPS[0].workloads:
         replays = rig.count("replay")
         series = workload.measure(run).series
@@ -31,4 +31,4 @@ def test_capture_family_races_checked_results_over_the_stand_in(rig):
     assert rig.faults() == {}
 
     with pytest.raises(WrongResult):  # Here no kernel runs.
-        _capture_race.measure(rig, "dots", "reserve", run)
+        race.measure(rig, "dots", "reserve", run)

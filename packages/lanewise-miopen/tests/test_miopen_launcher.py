@@ -101,6 +101,7 @@ def test_the_next_run_merges_a_killed_one_but_not_while_its_command_lives(store)
 
 
 def test_the_launcher_loads_nothing_slow(store):
+    kit.put_times(store, a=1)
     code = (
         "import sys; before = set(sys.modules); from lanewise_miopen.cli import main\n"
         f"main(['run', '--store', {str(store)!r}, '--', 'true']); print(*set(sys.modules) - before)"
@@ -108,6 +109,7 @@ def test_the_launcher_loads_nothing_slow(store):
     loaded = {name.split(".")[0] for name in run(sys.executable, "-c", code).stdout.split()}
     assert loaded - sys.stdlib_module_names == {"lanewise_miopen"}
     assert not loaded & {"argparse", "dataclasses", "pathlib", "sqlite3", "subprocess", "typing"}
+    assert not loaded & {"enum", "json", "re"}
 
 
 def test_isolate_acts_once_and_merges_at_exit(tmp_path, store):

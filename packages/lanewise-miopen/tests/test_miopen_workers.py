@@ -139,6 +139,12 @@ def test_a_killed_worker_goes_to_its_own_store_and_loses_conflicts(tmp_path, sto
     assert not (db / FIND).exists()
 
 
+def test_a_killed_worker_finds_a_store_of_any_name(tmp_path):
+    store = tmp_path / os.fsdecode('a"b\\c\n\N{ROCKET}'.encode() + b"\xff")
+    abandoned(store, a=1)
+    assert (started(tmp_path / "other")[0].recovered, times(store)) == (1, {"a": 1})
+
+
 def test_work_for_a_vanished_store_waits_and_then_expires(tmp_path, store):
     folder = abandoned(store, a=1)
     shutil.rmtree(store)

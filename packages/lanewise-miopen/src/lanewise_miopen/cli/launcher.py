@@ -2,13 +2,18 @@
 
 import gc
 import os
-import signal
 import time
 from contextlib import suppress
 
 from lanewise_miopen.report import tell
 from lanewise_miopen.workers import pitfalls
 from lanewise_miopen.workers.session import Session
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    import signal
+else:
+    import _signal as signal  # the same functions, without the enums that take 3 ms to build
 
 _FORWARDED = {
     *(signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1),

@@ -157,7 +157,8 @@ class _Edit:
         for key in keys:
             before = self.table.records.get(key) if self.source.seed else None
             line, current = self.difference.get(key), records.get(key)
-            if line == current or (line and not has_usable_values(line, self.table.kind)):
+            unchecked = None if key in self.difference.changed else line
+            if line == current or (unchecked and not has_usable_values(unchecked, self.table.kind)):
                 continue
             if merged := self._resolve(key, before, line, current, report):
                 records[key] = merged

@@ -1,6 +1,5 @@
 """MIOpen's text databases: one ``KEY=ID:VALUES;ID:VALUES`` record per line."""
 
-import re
 from functools import cached_property
 from itertools import filterfalse
 
@@ -16,13 +15,10 @@ _MOST_MISSES = 32  # differing blocks in a row, past which comparing line by lin
 # With these bytes deleted a line keeps only its punctuation, which takes few distinct shapes.
 # Checking the shapes is several times faster than checking the lines.
 _PLAIN_BYTES = bytes(set(range(0x21, 0x7F)) - set(b"=:;>"))
-_SOUND_SHAPE = re.compile(rb"=:[:> ]*(?:;:[:> ]*)*(?<! )")
-_KEY = re.compile(rb"[!-~]+")
+# Compiled only for an untidy file, since every rank would wait for ``re``.
+_KEY = rb"[!-~]+"
 # A second "=ID:" is where MIOpen appended a record to a line that had been cut short.
-_ITEM = re.compile(rb"[!-9;<>-~]+:[ -<>-~]*(?:=(?!\w+:)[ -<>-~]*)*")
-# SOLVER:time,workspace,algorithm; before ROCm 5.6, ALGORITHM:solver,time,workspace,...
-# An item can match in two ways, so one pattern for a whole line would take exponential time.
-_FIND_ITEM = re.compile(rb"[^:]+:(?:[^,]+,)?(?:-?[\d.]+(?:[eE][-+]?\d+)?|inf),\d+,.+")
+_ITEM = rb"[!-9;<>-~]+:[ -<>-~]*(?:=(?!\w+:)[ -<>-~]*)*"
 _ALGORITHMS = [
     f"miopenConvolution{direction}Algo{method}".encode()
     for direction in ("Fwd", "BwdData", "BwdWeights")
@@ -69,12 +65,15 @@ class Table:
             return False
         if not trusted:
             shapes = set(self.data.translate(None, _PLAIN_BYTES).split(b"\n")[:-1])
-            if not all(map(_SOUND_SHAPE.fullmatch, shapes)):
+            if not all(map(_is_sound_shape, shapes)):
                 return False
         self.records = {line[: line.find(b"=")]: line for line in lines}
         return len(self.records) == len(lines) and b"" not in self.records
 
     def _read_line_by_line(self) -> None:
+        import re
+
+        is_key, is_item = re.compile(_KEY).fullmatch, re.compile(_ITEM).fullmatch
         self.records = {}
         data = as_utf8(self.data)
         lines = [line.removeprefix(_BOM).strip() for line in data.splitlines()]
@@ -84,7 +83,7 @@ class Table:
             key, _, body = line.partition(b"=")
             key = key.strip()
             items = [item.strip() for item in body.split(b";") if item.strip()]
-            sound = list(filter(_ITEM.fullmatch, items)) if _KEY.fullmatch(key) else []
+            sound = list(filter(is_item, items)) if is_key(key) else []
             if not sound or sound != items:
                 self.damaged.append(line)
                 # Part of a find record would hide better solvers, and after a stray "=" the
@@ -146,7 +145,27 @@ def has_usable_values(line: bytes, kind: Kind) -> bool:
     if kind is not Kind.FIND:
         return True
     key, _, items = line.partition(b"=")
-    return bool(key) and all(map(_FIND_ITEM.fullmatch, items.removesuffix(b";").split(b";")))
+    return bool(key) and all(map(_is_find_item, items.removesuffix(b";").split(b";")))
+
+
+def _is_sound_shape(shape: bytes) -> bool:
+    """``=:``, and then only colons, spaces, ``>`` and the ``;:`` of further items."""
+    rest = shape[2:].replace(b";:", b"")
+    return shape.startswith(b"=:") and not (rest.strip(b":> ") or shape.endswith(b" "))
+
+
+def _is_find_item(item: bytes) -> bool:
+    """``SOLVER:time,workspace,algorithm``; before ROCm 5.6, ``ALGORITHM:solver,time,...``."""
+    name, _, values = item.partition(b":")
+    return bool(name) and (_is_timing(values) or _is_timing(values.partition(b",")[2]))
+
+
+def _is_timing(values: bytes) -> bool:
+    try:
+        time, workspace, rest = values.split(b",", 2)
+        return workspace.isdigit() and bool(rest) and float(time) > float("-inf")
+    except ValueError:
+        return False
 
 
 def _is_cut(line: bytes) -> bool:

@@ -1,8 +1,6 @@
 """Where MIOpen keeps its files, and what it calls them."""
 
 import os
-import re
-from enum import Enum
 
 DB_VARIABLE = "MIOPEN_USER_DB_PATH"
 CACHE_VARIABLE = "MIOPEN_CUSTOM_CACHE_DIR"
@@ -11,16 +9,21 @@ LOCK_FOLDER = "miopen-lockfiles"
 StrPath = str | os.PathLike[str]
 
 
-class Kind(Enum):
-    """The kinds of file, by the ending of their names."""
+class Kind:
+    """The kinds of file, by the ending of their names. The launcher does without ``enum``."""
 
-    FIND = ".ufdb.txt"
-    PERF = ".udb.txt"
-    PERF_SQLITE = ".udb"
-    KERNELS = ".ukdb"
-    OBJECT = ".o"
+    FIND: "Kind"
+    PERF: "Kind"
+    PERF_SQLITE: "Kind"
+    KERNELS: "Kind"
+    OBJECT: "Kind"
+
+    def __init__(self, ending: str) -> None:
+        self.value = ending
 
 
+KINDS = {ending: Kind(ending) for ending in (".ufdb.txt", ".udb.txt", ".udb", ".ukdb", ".o")}
+Kind.FIND, Kind.PERF, Kind.PERF_SQLITE, Kind.KERNELS, Kind.OBJECT = KINDS.values()
 TEXT_KINDS = frozenset({Kind.FIND, Kind.PERF})
 DB_KINDS = TEXT_KINDS | {Kind.PERF_SQLITE}
 CACHE_KINDS = frozenset({Kind.KERNELS, Kind.OBJECT})
@@ -42,7 +45,8 @@ class Folder:
 
     def databases(self) -> dict[str, Kind]:
         """The files here, by relative path. Only MIOpen's own subfolders are entered."""
-        return {name: kind for name, kind in sorted(_scan(self.path, "")) if kind in self.kinds}
+        found = sorted(_scan(self.path, ""), key=lambda pair: pair[0])
+        return {name: kind for name, kind in found if kind in self.kinds}
 
 
 class Store:
@@ -98,11 +102,12 @@ def home_dir() -> str:
 
 
 def kind_of(name: str) -> Kind | None:
-    return next((kind for kind in Kind if name.endswith(kind.value)), None)
+    return next((kind for kind in KINDS.values() if name.endswith(kind.value)), None)
 
 
 def is_version(name: str) -> bool:
-    return re.match(r"\d+\.\d+\.\d+(\.|$)", name) is not None
+    numbers = name.split(".")[:3]
+    return len(numbers) == 3 and all(map(str.isdecimal, numbers))
 
 
 def version_of(name: str) -> str | None:
@@ -110,6 +115,10 @@ def version_of(name: str) -> str | None:
     folder, slash, _ = name.partition("/")
     if slash:
         return folder if is_version(folder) else None
+    if not name.endswith(".txt"):
+        return None
+    import re
+
     found = re.search(r"\.(?:HIP|OCL)\.(\d+)_(\d+)_(\d+)_(.*?)(?:\.fusion)?\.uf?db\.txt$", name)
     return f"{int(found[1])}.{int(found[2])}.{int(found[3])}.{found[4]}" if found else None
 
@@ -139,7 +148,7 @@ def _scan(root: str, prefix: str) -> set[tuple[str, Kind]]:
             found.add((prefix + name, kind))
         elif not prefix and is_version(name):
             found |= _scan(root, f"{name}/")
-        elif len(name) == 32 and re.fullmatch("[0-9a-f]+", name) and os.access(path, os.R_OK):
+        elif len(name) == 32 and not name.strip("0123456789abcdef") and os.access(path, os.R_OK):
             objects = (file for file in names_in(path) if kind_of(file) is Kind.OBJECT)
             found |= {(f"{prefix}{name}/{file}", Kind.OBJECT) for file in objects}
     return found

@@ -6,7 +6,6 @@ so for those we must.
 """
 
 import os
-import re
 import sys
 from contextlib import suppress
 
@@ -101,6 +100,7 @@ def _installed_version(scratch: str) -> str | None:
 
 def _version_in(library: str) -> str | None:
     import mmap
+    import re
 
     with open(library, "rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
         found = re.search(rb"HIP\.\d+_\d+_\d+_[\w.+-]*(?=\0)", data)

@@ -1,6 +1,5 @@
 """One worker's folder: seeded from the store, written by MIOpen, and read for what changed."""
 
-import json
 import os
 import time
 from collections.abc import Iterator
@@ -10,6 +9,7 @@ from lanewise_miopen.databases.formats import format_of
 from lanewise_miopen.databases.three_way import Source
 from lanewise_miopen.disk import files, locks
 from lanewise_miopen.disk.layout import (
+    KINDS,
     TEXT_KINDS,
     Folder,
     Kind,
@@ -65,14 +65,17 @@ class Worker:
     @classmethod
     def load(cls, path: str, claim: int | None = None) -> "Worker":
         manifest = os.path.join(path, MANIFEST)
+        content = files.read(manifest)
+        import json
+
         try:
-            fields = json.loads(files.read(manifest))
+            fields = json.loads(content)
             if fields["format"] > FORMAT:
                 raise NewerFormatError(
                     f"{path} is from a newer lanewise-miopen; upgrade to merge it"
                 )
             store = Store(fields["db"], fields["cache"], versioned=fields["versioned"])
-            worker = cls(path, claim, store, frozenset(map(Kind, fields["kept"])))
+            worker = cls(path, claim, store, frozenset(KINDS[end] for end in fields["kept"]))
             worker.temp, worker.version = os.fspath(fields["temp"]), fields["version"]
             if worker.version is not None and not is_version(worker.version):
                 raise ValueError(worker.version)
@@ -217,4 +220,16 @@ class Worker:
             "temp": self.temp,
             "version": self.version,
         }
-        files.replace(os.path.join(self.path, MANIFEST), json.dumps(fields).encode(), durable=False)
+        content = _as_json(fields).encode(errors="surrogatepass")
+        files.replace(os.path.join(self.path, MANIFEST), content, durable=False)
+
+
+def _as_json(value: object) -> str:
+    """Importing ``json``, which imports ``re``, would be a fifth of the launcher's start."""
+    if isinstance(value, dict):
+        return "{" + ", ".join(f'"{key}": {_as_json(item)}' for key, item in value.items()) + "}"
+    if isinstance(value, list):
+        return "[" + ", ".join(map(_as_json, value)) + "]"
+    if isinstance(value, str):
+        return '"' + value.translate({c: f"\\u{c:04x}" for c in (*range(32), 34, 92)}) + '"'
+    return "null" if value is None else str(value).lower()

@@ -13,10 +13,10 @@ STEPS = {
 def _measure(step: str, policy: str, run: Run) -> Measurement:
     if run.device != "gpu":
         raise Skip("not measured: graph capture runs only on an AMD GPU")
-    from benchmarks.families import _capture_race
+    from benchmarks.families.capture import race
 
-    with _capture_race.open_session() as session:
-        return _capture_race.measure(session, step, policy, run)
+    with race.open_session() as session:
+        return race.measure(session, step, policy, run)
 
 
 GROUPS = [

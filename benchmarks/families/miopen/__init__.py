@@ -17,9 +17,7 @@ from benchmarks.harness import (
 
 def _measured_by(module: str, function: str) -> Callable[[Run], Measurement]:
     def measure(run: Run) -> Measurement:
-        result: Measurement = getattr(import_module(f"{__package__}._miopen_{module}"), function)(
-            run
-        )
+        result: Measurement = getattr(import_module(f"{__name__}.{module}"), function)(run)
         return result
 
     return measure
@@ -77,7 +75,7 @@ LIBRARY = Group(
             "first-run",
             _measured_by("library", "first_run"),
             detail="16 processes, 200 new problems each",
-            targets=[faster(6, than=STOCK)],
+            targets=[faster(6, than=STOCK), within(1.3, of="bare private folders")],
         ),
         Workload(
             "second-run",

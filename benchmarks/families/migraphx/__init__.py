@@ -15,9 +15,9 @@ _WHERE = " GPU rows use the MIGraphX provider. CPU rows use the CPU provider."
 
 
 def _measure(function: str, model: str, run: Run) -> Measurement:
-    from benchmarks.families import _migraphx_race
+    from benchmarks.families.migraphx import race
 
-    measurement: Measurement = getattr(_migraphx_race, function)(model, run)
+    measurement: Measurement = getattr(race, function)(model, run)
     return measurement
 
 

@@ -1,32 +1,48 @@
 """One shared folder, bare private folders and Lanewise, through the real MIOpen."""
 
+import json
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 from typing import Literal
 
-from benchmarks.families._miopen_launch import Sandbox
+from benchmarks import ROOT
+from benchmarks.families.miopen.launch import Sandbox
 from benchmarks.harness import Measurement, Run, Skip, WrongResult, quantity
 from benchmarks.results import Role, Series
-from ci import rocm
 
 Way = Literal["Lanewise", "shared folder", "bare private folders"]
+_UNAVAILABLE = 77
+
+
+@cache
+def _driver(*, download: bool) -> tuple[list[str], str]:
+    """The command that drives the real MIOpen's databases, and that MIOpen's version."""
+    command = [
+        sys.executable,
+        "-m",
+        "ci.rocm",
+        "--miopen-driver",
+        *["--no-download"] * (not download),
+    ]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    if done.returncode == _UNAVAILABLE:
+        advice = done.stderr.strip() if download else "pass --full, or run `./nox -s rocm` once"
+        raise Skip(f"needs the ROCm libraries: {advice}")
+    if done.returncode:
+        raise RuntimeError(done.stderr)
+    found = json.loads(done.stdout)
+    return found["command"], f"MIOpen {found['version']}"
 
 
 class _Job(Sandbox):
     def __init__(self, run: Run, *, kernels: int = 0) -> None:
         super().__init__()
-        try:
-            stack = rocm.ensure() if run.full else rocm.find()
-        except rocm.DownloadError as error:
-            raise Skip(f"the ROCm libraries cannot be downloaded: {error}") from None
-        if stack is None:
-            raise Skip("needs the ROCm libraries: pass --full, or run `./nox -s rocm` once")
-        source = Path(rocm.__file__).with_name("miopen_driver.cpp")
-        self._driver = stack.command([stack.compile(source, link=["MIOpen"])])
-        self.note = f"MIOpen {stack.versions()['MIOpen']}"
+        self._driver, self.note = _driver(download=run.full)
         processes, problems = (2, 10) if run.smoke else (16, 200)
         self._steps = [
             ["find", str(rank), str(problems), "compile", str(rank), str(kernels)]
@@ -79,9 +95,9 @@ def first_run(run: Run) -> Measurement:
     }
     series = {way: Series(way, role, []) for way, role in roles.items()}
     _Job(run).run_all("Lanewise")  # off the clock: reads Python and MIOpen in from disk
-    for turn in range(1 if run.smoke else 3 if run.full else 2):
-        for way in roles:
-            if way != "Lanewise" and turn and not run.full:
+    for turn in range(1 if run.smoke else 7 if run.full else 4):
+        for way in list(roles)[:: -1 if turn % 2 else 1]:
+            if way == "shared folder" and turn >= (3 if run.full else 1):
                 continue
             job = _Job(run)
             series[way].samples.append(job.run_all(way)[0])

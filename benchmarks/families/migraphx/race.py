@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 import lanewise_migraphx
-from benchmarks.families import _migraphx_models
+from benchmarks.families.migraphx import models
 from benchmarks.harness import Contestant, Measurement, Run, Skip, WrongResult, race
 
 _TOLERANCE = 1e-3
@@ -29,7 +29,7 @@ class _Problem:
         )
         if f"{self.label}ExecutionProvider" not in self.ort.get_available_providers():
             raise Skip("needs an ONNX Runtime wheel with the MIGraphX provider")
-        self.model, self.feeds = _migraphx_models.build(name, folder)
+        self.model, self.feeds = models.build(name, folder)
         self.shapes = {name: array.shape for name, array in self.feeds.items()}
         options = self.ort.SessionOptions()
         options.graph_optimization_level = self.ort.GraphOptimizationLevel.ORT_DISABLE_ALL
