@@ -1,4 +1,4 @@
-"""Primitives that lower to the C++ core on the CPU, and to plain ``lax`` everywhere else.
+"""Primitives that lower to the C++ core on the CPU, to Pallas on a GPU, or to plain ``lax``.
 
 The choice waits for lowering, since only then is the platform known. ``custom_vjp`` would have no
 forward mode and ``ffi_call`` cannot be transposed, hence primitives of our own. They take arrays of
@@ -22,7 +22,7 @@ Rule = Callable[..., Any]
 
 
 class FallbackWarning(UserWarning):
-    """JAX cannot call the C++ core, so the CPU runs the slower ``lax`` kernels."""
+    """JAX cannot use the C++ core or a Pallas kernel, so the slower ``lax`` kernels run."""
 
 
 @functools.cache
@@ -66,9 +66,10 @@ def define(
     in_lax: Rule,
     batch: Rule,
     in_core: Rule | None = None,
+    in_pallas: Rule | None = None,
     multiple_results: bool = False,
 ) -> Primitive:
-    """A primitive, from its abstract ``result``, its ``lax`` function and its CPU lowering."""
+    """A primitive, from its abstract ``result``, its ``lax`` function and its faster forms."""
     primitive = Primitive(name)
     primitive.multiple_results = multiple_results
     primitive.def_abstract_eval(result)
@@ -83,7 +84,27 @@ def define(
             return (in_core if usable else portable)(context, *operands, **params)
 
         mlir.register_lowering(primitive, on_cpu, platform="cpu")
+    if in_pallas is not None:
+        kernel = mlir.lower_fun(in_pallas, multiple_results=multiple_results)
+        for platform in ("rocm", "cuda"):
+            lowering = functools.partial(_lower_for_gpu, kernel, portable)
+            mlir.register_lowering(primitive, lowering, platform=platform)
     return primitive
+
+
+def _lower_for_gpu(kernel: Rule, portable: Rule, context: Any, *operands: Any, **params: Any) -> Any:
+    if not _is_for_export(context) and jax.default_backend() == "gpu":
+        try:
+            return kernel(context, *operands, **params)
+        except Exception as error:  # Pallas is experimental, and raises whatever it likes.
+            cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
+            warnings.warn(
+                f"JAX {jax.__version__} refused Lanewise's Pallas kernel ({cause}). On the GPU, "
+                "Lanewise uses plain lax instead: as accurate, but slower.",
+                FallbackWarning,
+                stacklevel=1,
+            )
+    return portable(context, *operands, **params)
 
 
 def like(operand: Any, shape: tuple[int, ...], dtype: DTypeLike) -> Any:

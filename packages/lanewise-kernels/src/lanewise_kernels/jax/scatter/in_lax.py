@@ -52,8 +52,14 @@ def gather(table: Array, index: Array, *, layout: Layout, nan_outside: bool) -> 
     return take(table, bounded(index, rows))
 
 
-def scatter_add(updates: Array, index: Array, *start: Array, layout: Layout) -> Array:
-    """Add to ``start``, or to zeros if there is none."""
+def scatter_add(
+    updates: Array,
+    index: Array,
+    *start: Array,
+    layout: Layout,
+    add_rows: Callable[[Array, Array, Array], Array] | None = None,
+) -> Array:
+    """Add to ``start``, or to zeros if there is none. ``add_rows`` does so for one matrix."""
     shape, axis, batch_axes = layout
     dest = start[0] if start else jnp.zeros(shape, updates.dtype)
     if updates.size == 0 or dest.size == 0:
@@ -61,7 +67,7 @@ def scatter_add(updates: Array, index: Array, *start: Array, layout: Layout) -> 
     batch, outer = math.prod(shape[:batch_axes]), math.prod(shape[batch_axes:axis])
     count, width = math.prod(index.shape[batch_axes:]), math.prod(shape[axis + 1 :])
     # The outer slices share one sort, because they share the index.
-    add = jax.vmap(jax.vmap(_add_rows, (0, None, 0)))
+    add = jax.vmap(jax.vmap(add_rows or _add_rows, (0, None, 0)))
     return add(
         dest.reshape(batch, outer, shape[axis], width),
         index.reshape(batch, count),

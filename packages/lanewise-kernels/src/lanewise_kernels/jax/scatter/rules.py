@@ -1,5 +1,6 @@
 """The scatter and gather primitives. Both are linear, and each is the other's transpose."""
 
+import math
 from functools import partial
 from typing import Any
 
@@ -45,6 +46,14 @@ def _scatter_in_core(context: Any, *operands: Any, layout: Layout) -> Any:
         axis=np.int64(layout.axis),
         parallel_from=np.int64(ScatterCpuTuning.on(host_cpu()).parallel_from),
     )
+
+
+def _scatter_on_gpu(updates: Array, index: Array, *start: Array, layout: Layout) -> Array:
+    from lanewise_kernels.jax.scatter import in_pallas  # Pallas is slow to import, and may change.
+
+    fits = max(updates.size, math.prod(layout.table)) <= in_pallas.MAX_SIZE
+    add_rows = in_pallas.add_rows if fits else None
+    return in_lax.scatter_add(updates, index, *start, layout=layout, add_rows=add_rows)
 
 
 def _batch(function: Any, operands: Any, axes: Any, *, layout: Layout, **params: Any) -> Any:
@@ -93,6 +102,7 @@ _SCATTER = define(
     result=_scatter_result,
     in_lax=in_lax.scatter_add,
     in_core=_scatter_in_core,
+    in_pallas=_scatter_on_gpu,
     batch=partial(_batch, scatter_add),
 )
 ad.primitive_jvps[_SCATTER] = _scatter_jvp
