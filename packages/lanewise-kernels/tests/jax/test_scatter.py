@@ -196,6 +196,36 @@ def test_the_core_keeps_no_second_copy_of_a_donated_array():
     assert compiled.memory_analysis().temp_size_in_bytes < 1024
 
 
+@on_every_path
+@pytest.mark.parametrize(("rows", "width"), [(3, 1), (3, 70), (3000, 16)])
+def test_runs_that_end_inside_tiles_of_tiles(rows, width):
+    index = np.repeat([0, 1, 2], [5, 2200, 40])
+    assert_adds(normal((rows, width)), index, normal((len(index), width), seed=1))
+
+
+on_a_gpu = pytest.mark.parametrize("path", ["gpu"], indirect=True)
+
+
+@on_a_gpu
+@pytest.mark.filterwarnings("error::lanewise_kernels.jax.FallbackWarning")
+@pytest.mark.parametrize("sharded", [False, True])
+def test_a_gpu_runs_the_pallas_kernel(path, sharded):
+    add, spec = lwj.index_add, jax.P("data")
+    if sharded:
+        mesh = jax.sharding.Mesh(jax.devices("gpu")[:1], ("data",))
+        add = jax.shard_map(add, mesh=mesh, in_specs=spec, out_specs=spec)
+    operands = np.zeros((2, 8), "f"), np.ones(40, "i"), np.ones((40, 8), "f")
+    assert "lanewise_sum_runs" in jax.jit(add).lower(*operands).as_text()
+    assert jax.jit(add)(*operands)[:, 0].tolist() == [0, 40]
+
+
+@on_a_gpu
+def test_a_jax_that_refuses_the_pallas_kernel_gets_lax(path, monkeypatch):
+    monkeypatch.delattr("jax.experimental.pallas.triton.CompilerParams")
+    with pytest.warns(lwj.FallbackWarning, match="refused Lanewise's Pallas kernel"):
+        assert lwj.index_add(np.zeros(2, "f"), np.ones(41, "i"), 1.0).tolist() == [0, 41]
+
+
 @pytest.mark.parametrize("rows", [10, 1000])
 @on_the_core
 @pytest.mark.usefixtures("path")
@@ -205,7 +235,7 @@ def test_lowering_follows_the_platform(rows):
 
     operands = normal((rows, 8), "bfloat16"), integers(0, 10, 100)
     assert lowered(step, *operands, platform="cpu").count("@lanewise_scatter_add(") >= 2
-    text = lowered(step, *operands, platform="rocm")
+    text = jax.export.export(jax.jit(step), platforms=["rocm"])(*operands).mlir_module()
     assert "custom_call" not in text
     assert "stablehlo.sort" in text
     scatters = re.findall(r'"stablehlo.scatter".*', text)

@@ -92,7 +92,9 @@ def define(
     return primitive
 
 
-def _lower_for_gpu(kernel: Rule, portable: Rule, context: Any, *operands: Any, **params: Any) -> Any:
+def _lower_for_gpu(
+    kernel: Rule, portable: Rule, context: Any, *operands: Any, **params: Any
+) -> Any:
     if not _is_for_export(context) and jax.default_backend() == "gpu":
         try:
             return kernel(context, *operands, **params)

@@ -16,6 +16,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as pl_triton
 
+from lanewise_kernels.jax._primitive import like
 from lanewise_kernels.jax._types import wide_dtype
 
 TILE = 32
@@ -94,10 +95,10 @@ def _sum_runs(
     source, runs = levels[0], len(starts)
     width = source.shape[1]
     block = _Block.for_rows_of(width, source.dtype.itemsize)
-    result = jax.ShapeDtypeStruct((runs, width), wide_dtype(source.dtype))
+    result = like(jax.typeof(source), (runs, width), wide_dtype(source.dtype))
     summed: Array = pl.pallas_call(
         partial(_kernel, block),
-        result if dest is None else jax.ShapeDtypeStruct(dest.shape, dest.dtype),
+        result if dest is None else like(jax.typeof(dest), dest.shape, dest.dtype),
         grid=(pl.cdiv(runs, block.runs) * pl.cdiv(width, block.parts * block.columns),),
         input_output_aliases={} if dest is None else {0: 0},
         compiler_params=pl_triton.CompilerParams(num_warps=1, num_stages=1),
@@ -107,7 +108,14 @@ def _sum_runs(
 
 
 def _kernel(
-    block: _Block, dest: Any, targets: Any, starts: Any, ends: Any, order: Any, levels: Any, out: Any
+    block: _Block,
+    dest: Any,
+    targets: Any,
+    starts: Any,
+    ends: Any,
+    order: Any,
+    levels: Any,
+    out: Any,
 ) -> None:
     runs, width = len(starts), out.shape[1]
     strips = np.int32(pl.cdiv(width, block.parts * block.columns))
