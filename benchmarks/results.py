@@ -38,6 +38,10 @@ class Series:
     role: Role
     samples: list[float]
     error: float | None = None
+    host_seconds: float | None = None
+    """On a GPU: what it takes the host to queue one call."""
+    replayed: bool = False
+    """Whether the samples come from a replayed graph, and so hold none of the host's time."""
 
     @property
     def value(self) -> float:

@@ -6,6 +6,7 @@ import os
 import sys
 import traceback
 from dataclasses import asdict, replace
+from importlib import import_module
 
 from benchmarks.catalogue import blank_row, load_groups
 from benchmarks.environment import without_paths
@@ -23,6 +24,8 @@ def measure_row(workload: Workload, run: Run) -> Row:
         return replace(row, reason=without_paths(reason), full=run.full)
 
     try:
+        if run.device == "gpu":
+            import_module("lanewise_kernels.trials.replay").leave_the_default_stream()
         measurement = workload.measure(run)
     except Skip as skip:
         return without_figures("skipped", str(skip))

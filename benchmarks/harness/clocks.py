@@ -1,12 +1,8 @@
-"""Time one call: by the wall clock, or on a GPU by device events with the cache flushed."""
+"""Time one call by the wall clock."""
 
 import time
 from collections.abc import Callable
 
-Clock = Callable[[Callable[[], object]], float]
-
-# Twice the 256 MiB Infinity Cache of an MI300X or MI355X.
-_FLUSH_BYTES = 512 << 20
 _SETTLE_STEP = 0.002
 _SETTLE_STEPS = 100
 
@@ -18,24 +14,6 @@ def wall_clock(call: Callable[[], object]) -> float:
     seconds = time.perf_counter() - start
     del result
     return seconds
-
-
-def device_clock() -> Clock:
-    """A clock for work that is queued on torch's current GPU stream."""
-    import torch
-
-    flush = torch.empty(_FLUSH_BYTES, dtype=torch.uint8, device="cuda")
-
-    def clock(call: Callable[[], object]) -> float:
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        flush.zero_()
-        start.record()
-        call()
-        end.record()
-        end.synchronize()
-        return float(start.elapsed_time(end)) / 1000
-
-    return clock
 
 
 def settle() -> None:

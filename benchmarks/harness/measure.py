@@ -4,11 +4,12 @@ import gc
 import math
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from statistics import median
 from typing import Any
 
-from benchmarks.harness.clocks import Clock, device_clock, settle, wall_clock
+from benchmarks.harness.clocks import settle, wall_clock
 from benchmarks.harness.declare import Run
 from benchmarks.results import Measurement, Role, Series
 
@@ -76,7 +77,9 @@ def race(
         raise ValueError("two contestants have the same name")
 
     lanes = [(contestant, _warm_up(contestant, role, tolerance)) for contestant, role in entries]
-    clock = device_clock() if run.device == "gpu" and device_events else wall_clock
+    if run.device == "gpu" and device_events:
+        lanes = _as_replayed_graphs(lanes)
+        note = f"{note} {_host_times(lanes)}".strip()
     if run.smoke:
         seconds, min_rounds = 0, 1
     elif run.brief:
@@ -85,7 +88,7 @@ def race(
         seconds, min_rounds = seconds * _EFFORT_STEP, 2 * min_rounds - 1
     gc.disable()
     try:
-        _run_rounds(lanes, clock, seconds, min_rounds)
+        _run_rounds(lanes, seconds, min_rounds)
     finally:
         gc.enable()
     return Measurement("seconds", [series for _, series in lanes], note)
@@ -134,15 +137,38 @@ def _warm_up(contestant: Contestant, role: Role, tolerance: float) -> Series:
     return Series(contestant.name, role, [], error if math.isfinite(error) else None)
 
 
-def _run_rounds(
-    lanes: list[tuple[Contestant, Series]], clock: Clock, seconds: float, min_rounds: int
-) -> None:
+def _as_replayed_graphs(lanes: list[tuple[Contestant, Series]]) -> list[tuple[Contestant, Series]]:
+    """Each contestant times its kernels by device events, with the cache flushed."""
+    from lanewise_kernels.trials.replay import Replay, cache_flush
+
+    flush, replayed = cache_flush(), []
+    for contestant, series in lanes:
+        if not contestant.self_timed:
+            replay = Replay(contestant.call, contestant.prepare)
+            call = partial(replay.device_seconds, flush)
+            contestant = replace(contestant, call=call, self_timed=True)
+            series = replace(series, host_seconds=replay.host_seconds, replayed=replay.captured)
+        replayed.append((contestant, series))
+    return replayed
+
+
+def _host_times(lanes: list[tuple[Contestant, Series]]) -> str:
+    times = [
+        f"{series.name} {series.host_seconds * 1e6:.0f} µs"
+        + ("" if series.replayed else " (it waits for the GPU, so its figure includes this)")
+        for _, series in lanes
+        if series.host_seconds is not None and series.role != "floor"
+    ]
+    return f"Host time: {', '.join(times)}." if times else ""
+
+
+def _run_rounds(lanes: list[tuple[Contestant, Series]], seconds: float, min_rounds: int) -> None:
     deadline = time.perf_counter() + seconds
     for finished in range(1, max(_MOST_ROUNDS, min_rounds) + 1):
         # Each goes first in turn, and the direction alternates so that predecessors differ too.
         for step in range(len(lanes)):
             contestant, series = lanes[(finished + step * (-1) ** finished) % len(lanes)]
-            series.samples.append(_take_turn(contestant, clock))
+            series.samples.append(_take_turn(contestant))
         if finished >= min_rounds and time.perf_counter() >= deadline:
             return
         if finished == min_rounds // 2 + 1 and finished > 1:
@@ -150,10 +176,10 @@ def _run_rounds(
             lanes = [(c, s) for c, s in lanes if not s.is_peer or s.value <= cutoff]
 
 
-def _take_turn(contestant: Contestant, clock: Clock) -> float:
+def _take_turn(contestant: Contestant) -> float:
     def one_call() -> float:
         contestant.prepare()
-        return float(contestant.call()) if contestant.self_timed else clock(contestant.call)
+        return float(contestant.call()) if contestant.self_timed else wall_clock(contestant.call)
 
     settle()
     first = one_call()

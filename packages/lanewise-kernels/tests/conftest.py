@@ -20,7 +20,7 @@ if TRITON_RUNS_ON == "interpreter":
 from kernel_testing import BackendUnderTest
 
 import lanewise_kernels.torch as lw
-from lanewise_kernels import _core
+from lanewise_kernels.native import WHY_MISSING, core
 from lanewise_kernels.profiles import forget_profiles
 
 settings.register_profile(
@@ -72,14 +72,14 @@ def backend(request):
         yield BackendUnderTest(request.param, torch.device("cuda" if on_gpu else "cpu"))
 
 
-@pytest.fixture(params=_core.supported_isas())
+@pytest.fixture(params=[] if WHY_MISSING else core.supported_isas())
 def isa(request):
     """Forces the CPU core, with each instruction set that this CPU has."""
-    widest = _core.active_isa()
-    _core.set_isa(request.param)
+    widest = core.active_isa()
+    core.set_isa(request.param)
     with lw.use_backend("cpu"):
         yield request.param
-    _core.set_isa(widest)
+    core.set_isa(widest)
 
 
 @pytest.fixture

@@ -13,8 +13,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
-import platformdirs
-
 from lanewise_kernels.devices import Device
 
 FORMAT_VERSION = 1
@@ -93,7 +91,7 @@ def profile_path(device: Device) -> Path:
     """One file per model of device, under ``LANEWISE_PROFILE_DIR`` or the user's configuration."""
     folder = os.environ.get("LANEWISE_PROFILE_DIR")
     if not folder:
-        folder = os.fspath(platformdirs.user_config_path("lanewise") / "profiles")
+        folder = f"{os.environ.get('XDG_CONFIG_HOME', '').strip() or '~/.config'}/lanewise/profiles"
     # A partitioned MI300X keeps its name but has fewer compute units.
     words = re.findall(r"\w+", f"{device.target} {device.name} {device.compute_units or ''}")
     return Path(folder).expanduser() / f"{'-'.join(words).lower()}.json"

@@ -15,6 +15,8 @@ from lanewise_kernels.trials.load import LoadWatch
 
 configure = _on_device.configure
 
+_HOST_TIMES = ("host_seconds", "stock_host_seconds")
+
 
 def run(args: argparse.Namespace) -> int:
     bench = _on_device.open_bench(args)
@@ -51,7 +53,9 @@ def _show(report: dict[str, Any]) -> None:
     from rich import box
     from rich.table import Column, Table
 
-    figures = ("error", "stock error", "ms", "stock ms", "speed-up")
+    on_gpu = any(row["host_seconds"] for row in report["checks"])
+    figures = ["error", "stock error", "ms", "stock ms", "speed-up"]
+    figures += ["host ms", "stock host ms"] * on_gpu
     table = Table(
         *("operation", "workload", "dtype", "shape", "result"),
         *(Column(title, justify="right") for title in figures),
@@ -65,6 +69,7 @@ def _show(report: dict[str, Any]) -> None:
             "FAILED" if row["failure"] else "ok",
             *("" if row[key] is None else f"{row[key]:.2f}" for key in ("error", "stock_error")),
             *times,
+            *(f"{row[key] * 1e3:.3f}" for key in _HOST_TIMES if row[key]),
         )
     console = report_console()
     console.width = 200  # A wrapped row would not be Markdown any more.
@@ -72,6 +77,8 @@ def _show(report: dict[str, Any]) -> None:
     console.print(f"profile: {json.dumps(report['profile']) if report['profile'] else 'none'}")
     console.print(table)
     console.print("Errors are against float64, in multiples of the allowed error: over 1 is wrong.")
+    if on_gpu:
+        console.print("ms is the kernels' time, from a replayed graph. The host's time is apart.")
     for warning in report["warnings"]:  # Also here, so that it is pasted with the times.
         console.print(f"Warning: {warning}")
     failed = [row for row in report["checks"] if row["failure"]]

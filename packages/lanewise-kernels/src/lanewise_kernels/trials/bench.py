@@ -15,6 +15,7 @@ import torch
 from lanewise_kernels import native
 from lanewise_kernels.devices import Device, describe
 from lanewise_kernels.frameworks import require
+from lanewise_kernels.trials.replay import Replay, cache_flush, leave_the_default_stream
 
 _BATCH_SECONDS = 0.002
 
@@ -26,6 +27,18 @@ class DeviceError(ValueError):
 class Contender(NamedTuple):
     call: Callable[[], object]
     setting: Callable[[], AbstractContextManager[object]] = nullcontext
+
+
+class Timing(NamedTuple):
+    seconds: float
+    """On a GPU, the kernels' alone."""
+    host_seconds: float | None = None
+    """What it takes the host to queue them."""
+
+    @property
+    def in_a_loop(self) -> float:
+        """A training loop goes at the pace of the busier of the two."""
+        return max(self.seconds, self.host_seconds or 0)
 
 
 @dataclass(frozen=True)
@@ -41,6 +54,7 @@ class Bench:
         device = torch.device(device)
         if device.type != "cpu":
             require("triton")
+            leave_the_default_stream(device)
             return cls(device, "triton", describe(device), elements or 2**26)
         if native.WHY_MISSING:
             raise DeviceError(f"there is no CPU core to measure: {native.WHY_MISSING}")
@@ -57,36 +71,40 @@ class Bench:
         found["triton"] = require("triton").__version__
         return found | {name: version for name, version in runtimes.items() if version}
 
-    def race(self, contenders: Sequence[Contender], rounds: int) -> list[list[float]]:
-        """Seconds per call, for each contender in each of several interleaved rounds.
-
-        This is wall time for a batch of calls and one wait for the device, so it is the greater
-        of the host's share and the device's, as in a training loop.
-        """
-        repeats = []
-        for contender in contenders:
-            self._time(contender, 1)  # Compiles, and fills the allocator's cache.
-            repeats.append(math.ceil(_BATCH_SECONDS / self._time(contender, 1)))
-        times: list[list[float]] = [[] for _ in contenders]
+    def race(self, contenders: Sequence[Contender], rounds: int) -> list[list[Timing]]:
+        """One call's time, for each contender in each of several interleaved rounds."""
+        clocks = [self._clock(contender) for contender in contenders]
+        times: list[list[Timing]] = [[] for _ in contenders]
         for turn in range(rounds):
             for index in sorted(range(len(contenders)), reverse=bool(turn % 2)):
-                times[index].append(self._time(contenders[index], repeats[index]))
+                times[index].append(clocks[index]())
         return times
 
-    def ratio(self, challenger: Contender, holder: Contender) -> float:
+    def ratio(self, challenger: Contender, holder: Contender, with_host: bool = False) -> float:
         """The challenger's time over the holder's: the median of paired rounds."""
-        new, old = self.race([challenger, holder], rounds=7)
+        new, old = (
+            [timing.in_a_loop if with_host else timing.seconds for timing in timings]
+            for timings in self.race([challenger, holder], rounds=7)
+        )
         return statistics.median(first / second for first, second in zip(new, old, strict=True))
+
+    def _clock(self, contender: Contender) -> Callable[[], Timing]:
+        if self.device.type == "cpu":
+            self._time(contender, 1)  # Compiles, and fills the allocator's cache.
+            repeats = math.ceil(_BATCH_SECONDS / self._time(contender, 1))
+            return lambda: Timing(self._time(contender, repeats))
+        with contender.setting():
+            replay, flush = Replay(contender.call), cache_flush()
+
+        def clock() -> Timing:
+            with contender.setting():  # For a call that could not be captured.
+                return Timing(replay.device_seconds(flush), replay.host_seconds)
+
+        return clock
 
     def _time(self, contender: Contender, repeats: int) -> float:
         with contender.setting():
-            self._wait()
             start = time.perf_counter()
             for _ in range(repeats):
                 contender.call()
-            self._wait()
             return (time.perf_counter() - start) / repeats
-
-    def _wait(self) -> None:
-        if self.device.type == "cuda":
-            torch.cuda.synchronize(self.device)

@@ -34,6 +34,9 @@ class Outcome:
     seconds: float | None = None
     stock_seconds: float | None = None
     failure: str | None = None
+    host_seconds: float | None = None
+    """On a GPU, where ``seconds`` are the kernels' alone."""
+    stock_host_seconds: float | None = None
 
 
 def checks(operations: Collection[str], bench: Bench) -> list[Check]:
@@ -63,7 +66,8 @@ def run_check(check: Check, bench: Bench) -> Outcome:
             if not outcome.failure:  # A wrong result has no time.
                 ours = Contender(trial.ours, trial.our_setting)
                 times = bench.race([ours, Contender(trial.stock)], rounds=3)
-                outcome.seconds, outcome.stock_seconds = map(statistics.median, times)
+                outcome.seconds, outcome.host_seconds = statistics.median_low(times[0])
+                outcome.stock_seconds, outcome.stock_host_seconds = statistics.median_low(times[1])
     except Exception as error:
         outcome.failure = outcome.failure or f"{type(error).__name__}: {error}"
     return outcome

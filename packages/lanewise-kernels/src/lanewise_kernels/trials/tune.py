@@ -139,7 +139,8 @@ class Tuner:
                 trials = threshold.trials(size)
                 for _ in range(2):  # One lost race may be noise.
                     ratio = threshold.summary(
-                        self._ratio(trial.stock, finding.setting, 0, NEVER) for trial in trials
+                        self._ratio(trial.stock, finding.setting, 0, NEVER, True)
+                        for trial in trials
                     )
                     if ratio < 1:
                         break
@@ -148,9 +149,16 @@ class Tuner:
                 finding.chosen, finding.time_ratio = size // threshold.unit, ratio
                 size //= 2
 
-    def _ratio(self, call: Callable[[], object], setting: str, value: int, against: int) -> float:
+    def _ratio(
+        self,
+        call: Callable[[], object],
+        setting: str,
+        value: int,
+        against: int,
+        with_host: bool = False,
+    ) -> float:
         contender = partial(self._contender, call, setting)
-        return self._bench.ratio(contender(value), contender(against))
+        return self._bench.ratio(contender(value), contender(against), with_host)
 
     def _contender(self, call: Callable[[], object], setting: str, value: int) -> Contender:
         values = dataclasses.asdict(self.best) | {setting: value}
