@@ -155,6 +155,12 @@ def runner(session: nox.Session) -> None:
 
 
 @nox.session
+def card(session: nox.Session) -> None:
+    """Run ./card in the sessions' environment, as for: -- --bring-home FILE."""
+    run_module(session, "ci.card", "tests")
+
+
+@nox.session
 def results(session: nox.Session) -> None:
     """Exchange saved runs with the results branch: -- fetch|publish."""
     session.run(sys.executable, "-m", "ci.results_branch", *session.posargs)

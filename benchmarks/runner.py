@@ -9,13 +9,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from itertools import groupby
 
-from pydantic import TypeAdapter
-
 from benchmarks import ROOT
 from benchmarks.harness import Group, Run
 from benchmarks.results import Row, RowKey
-
-_ROW = TypeAdapter(Row)
 
 
 @dataclass(frozen=True)
@@ -38,6 +34,14 @@ class Job:
 
 def measure(job: Job) -> Iterator[tuple[RowKey, Row]]:
     """Every row of the job, in order, as it is finished. A crash costs only its own row."""
+    from pydantic import TypeAdapter
+
+    row = TypeAdapter(Row)
+    return ((key, row.validate_json(line)) for key, line in measure_as_json(job))
+
+
+def measure_as_json(job: Job) -> Iterator[tuple[RowKey, str]]:
+    """The same with the standard library alone, for a machine that has only the frameworks."""
     for group, members in groupby(job.keys, key=lambda key: key.group):
         pending = list(members)
         while pending:
@@ -45,7 +49,7 @@ def measure(job: Job) -> Iterator[tuple[RowKey, Row]]:
                 yield pending.pop(0), row
 
 
-def _run_worker(job: Job, keys: list[RowKey], environ: Mapping[str, str]) -> Iterator[Row]:
+def _run_worker(job: Job, keys: list[RowKey], environ: Mapping[str, str]) -> Iterator[str]:
     request = {
         "group": keys[0].group,
         "rows": [(key.workload, key.device) for key in keys],
@@ -78,9 +82,11 @@ def _run_worker(job: Job, keys: list[RowKey], environ: Mapping[str, str]) -> Ite
                 for key in keys:
                     if not (line := worker.stdout.readline()):
                         reason = f"the measuring process ended with status {worker.wait()}"
-                        yield Row(key.workload, key.device, "failed", reason=reason)
+                        yield json.dumps(
+                            asdict(Row(key.workload, key.device, "failed", reason=reason))
+                        )
                         return
-                    yield _ROW.validate_json(line)
+                    yield line
             except BaseException:
                 worker.terminate()
                 raise

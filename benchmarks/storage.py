@@ -38,7 +38,7 @@ def read(path: Path) -> Record:
                 f"{path} has format {content['format']} and this checkout reads up to {FORMAT}: "
                 "update the checkout"
             )
-        return _checked(_RECORD.validate_python(content))
+        return parse(content)
     except ValidationError as error:
         first = error.errors()[0]
         cause = f"{'.'.join(map(str, first['loc']))}: {first['msg']}"
@@ -47,6 +47,11 @@ def read(path: Path) -> Record:
     except (OSError, ValueError, RecursionError) as error:
         cause = str(error)
     raise UsageError(f"{path} is not a readable benchmark record ({cause}): restore or remove it")
+
+
+def parse(content: object) -> Record:
+    """Raises ``ValueError`` for anything that is not a record."""
+    return _checked(_RECORD.validate_python(content))
 
 
 def write(path: Path, record: Record) -> None:

@@ -18,7 +18,6 @@ from torch import Tensor
 import lanewise_kernels.torch as lw
 from benchmarks.families._loss_problem import LossFunction, Problem
 from benchmarks.harness import Contestant, Measurement, Run, Skip, WrongResult, quantity, race
-from lanewise_kernels import _core
 from lanewise_kernels.devices import describe
 from lanewise_kernels.loss.plan import LAUNCH_POLICIES, LossGpuTuning
 from lanewise_kernels.loss.workloads import LossWorkload
@@ -113,7 +112,7 @@ def _peak_resident_bytes(call: Callable[[], object]) -> int:
 
     # Memory that is resident but free, ours or the C library's, would be reused unseen.
     gc.collect()
-    _core.release_gradient_memory()
+    import_module("lanewise_kernels._core").release_gradient_memory()
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
     try:
