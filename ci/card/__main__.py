@@ -85,7 +85,8 @@ def measure(arguments: argparse.Namespace) -> int:
     save()
     healthy = True
     for name in arguments.only or STEPS:
-        step = report["steps"][name] = {"ended": "interrupted", "results": []}
+        step: dict[str, Any] = {"ended": "interrupted", "results": []}
+        report["steps"][name] = step
         command = [sys.executable, "-m", "ci.card.steps", name, arguments.device]
         share = STEPS[name][1] if not arguments.only else 1
         left = 60 * arguments.minutes * share - (time.monotonic() - started)
