@@ -129,6 +129,7 @@ class Stack:
         """A stand-in for HIP whose device is host memory; see ``hip_stand_in.cpp``."""
         source = Path(__file__).with_name("hip_stand_in.cpp")
         flags: list[Word] = ["-Xlinker", "--version-script", "-Xlinker", source.with_suffix(".map")]
+        flags.append("-Wl,-soname,libamdhip64.so.7")
         return self.compile(source, shared=True, flags=flags, name="libamdhip64.so.7")
 
     def hip_as(self, major: int) -> Path:

@@ -1,5 +1,6 @@
 """A user's program, run under the real ROCm libraries: one call, with its result as JSON."""
 
+import ctypes
 import dataclasses
 import json
 import os
@@ -32,6 +33,18 @@ def session(*arguments, other_shape=None, inline_limit=None, **options):
         except Exception as error:
             found["refusal"] = str(error)
     return found
+
+
+def widths(model):
+    opened = lanewise_migraphx.session(model)
+    given = [{"x": np.ones((1, 4, 16), np.float32), "n": np.array([n])} for n in (3, 5, 8)]
+    return {"widths": [opened.run(None, values)[0].shape[2] for values in given]}
+
+
+def after_loading(library, *arguments, **options):
+    """As after importing a PyTorch that bundles ``library``."""
+    ctypes.CDLL(library)
+    return session(*arguments, **options)
 
 
 def tune(*arguments, **options):

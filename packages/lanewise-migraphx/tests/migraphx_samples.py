@@ -40,6 +40,19 @@ def convolution(path, channels=4):
     return write(path, text, first=first, second=second)
 
 
+def first_frames(path):
+    """Keeps the first n frames, and convolves those."""
+    text = """g (float[1,4,16] x, int64[1] n) => (float[1,4,m] y) {
+        keep = Less(iota, n)
+        a = Compress<axis=2>(x, keep)
+        b = Conv(a, w)
+        c = Relu(b)
+        d = Conv(c, w)
+        y = Tanh(d)
+    }"""
+    return write(path, text, iota=np.arange(16), w=np.full((4, 4, 1), 0.1, np.float32))
+
+
 def split(path, unsupported=1):
     """y = 3 * hardmax(2 * x), by way of operators that the MIGraphX provider does not claim."""
     middle = "\n".join(f"h{i + 1} = Hardmax(h{i})" for i in range(unsupported))

@@ -49,7 +49,11 @@ def test_tune_show_and_prune(run, model, store):
     assert "Would free" in run("prune", "--older-than", "30", "--dry-run")[1]
     assert old.exists()
     run("prune", "--older-than", "30d")
-    assert (old.exists(), recent.exists(), len(list(home.glob("graphs/*")))) == (False, True, 1)
+    assert (old.exists(), recent.exists(), len(list(home.glob("graphs/*.onnx")))) == (
+        False,
+        True,
+        1,
+    )
     kept = json.loads(recent.read_text())["shapes"]
     assert not session(model, kept, provider="cpu").lanewise.compiled
 
@@ -85,6 +89,8 @@ def test_no_winner_is_a_failed_check(run, model, faults):
         (["--shape", "x=onex4"], "not a shape"),
         (["--shape", "1x4", "--inputs", "absent.npz"], "cannot read the inputs"),
         (["--shape", "1x4", "--store", "{model}/store"], "cannot write to the store"),
+        (["--set", "MIGRAPHX_DISABLE_MLIR"], "not NAME=VALUE"),
+        (["--shape", "1x4", "--set", "PATH=x"], "begin with MIGRAPHX_"),
         (["--budget", "soon"], "not a time"),
         (["--devices", "all"], "not a list of GPUs"),
     ],
@@ -103,6 +109,26 @@ def test_a_models_names_stay_text(run, tmp_path):
     for out in (run(*TUNE, model)[1], run("show")[1]):
         assert "[/bold]:smile:\\x1b[2J" in out
         assert "[red].onnx" in out
+
+
+def test_version(run):
+    status, out, _ = run("--version")
+    assert (status, out.split()[0]) == (0, "lanewise-migraphx")
+
+
+def test_switches_and_timing_without_the_check(run, tmp_path, faults):
+    text = "g (float[64] x) => (float[64] y) { n = RandomNormalLike(x) y = Add(x, n) }"
+    model = write(tmp_path / "m.onnx", text)
+    status, _, err = run(*TUNE, model)
+    assert (status, faults.compiled()) == (2, [])
+    assert "is random ('RandomNormalLike')" in err
+    options = ["--no-check", "--set", "MIGRAPHX_DISABLE_MLIR=1", "--json"]
+    status, report, _ = run(*TUNE, model, *options)
+    (verdict,) = report["verdicts"]
+    assert (status, verdict["checked"], verdict["trials"][0]["error"]) == (0, False, None)
+    assert "No output was checked" in verdict["summary"]
+    assert [c["environment"]["MIGRAPHX_DISABLE_MLIR"] for c in faults.compiles()] == ["1", "1"]
+    assert "MIGRAPHX_DISABLE_MLIR=1" in run("show")[1]
 
 
 def test_doctor(run, monkeypatch, model):

@@ -12,33 +12,65 @@ from lanewise_migraphx import ProviderError
 from lanewise_migraphx.model.identity import identify
 from lanewise_migraphx.opening import check_precision
 from lanewise_migraphx.providers.base import Machine, Recipe
-from lanewise_migraphx.providers.migraphx import ONE_FILE, PLUGIN, MIGraphX
+from lanewise_migraphx.providers.migraphx import MIGraphX
+from lanewise_migraphx.providers.plugins import PLUGIN, UMBRELLA
 from lanewise_migraphx.providers.rocm import Rocm
 from lanewise_migraphx.records import DEFAULT, EXHAUSTIVE, Placement
+from lanewise_migraphx.workers import tasks
 
 NAME = MIGraphX.ort_name
-# The variable that each reads for where to find a saved program, and what it must then hold.
+# How each is told to save and to load: a switch and a file for each, or else one folder.
 GENERATIONS = {
-    "upstream 1.20 to 1.22": ("LOAD_COMPILE_PATH", ONE_FILE),
-    "AMD's for ROCm 6.3": ("LOAD_COMPILED_PATH", ONE_FILE),
-    "AMD's for ROCm 6.4 and 7.0": ("MODEL_CACHE_PATH", ""),
-    "plugin": ("CACHE_DIR", ""),
+    "upstream 1.20 to 1.22": ("SAVE_COMPILE_PATH", "LOAD_COMPILE_PATH"),
+    "AMD's for ROCm 6.3": ("SAVE_COMPILED_PATH", "LOAD_COMPILED_PATH"),
+    "AMD's for ROCm 6.4 and 7.0": "MODEL_CACHE_PATH",
+    PLUGIN: "CACHE_DIR",
+    UMBRELLA: "CACHE_DIR",
 }
+PLUGIN_MODULE = """
+def get_library_paths(): return {libraries!r}
+def get_library_path(): return get_library_paths()[0]
+def get_ep_name(): return {name!r}
+"""
 
 
 class StandInSession:
+    """It reads only its own generation's variables. Its program says how it was compiled."""
+
+    cache = "MODEL_CACHE_PATH"
     effective = None
     falls_back = False
 
     def __init__(self, graph, options, providers, **switches):
-        self.variables = {
-            name.removeprefix("ORT_MIGRAPHX_"): value
-            for name, value in os.environ.items()
-            if name.startswith("ORT_MIGRAPHX_")
-        }
         ((self.name, self.settings),) = providers or options.added
         self.tuning_results = [{"ep": self.name, "results": {"gemm": {"shape": 7}}}]
         self.can_fall_back, self.replayed = True, None
+        load, save = self._files()
+        self.compiled = self._on("FORCE_RECOMPILE") or not (load and load.exists())
+        if self.compiled:
+            self.program = " ".join(
+                filter(self._on, ("EXHAUSTIVE_TUNE", "FP16_ENABLE", "BF16_ENABLE"))
+            )
+            if save:
+                save.write_text(self.program)
+        else:
+            self.program = load.read_text()
+
+    @staticmethod
+    def _on(name):
+        return bool(int(os.environ.get(f"ORT_MIGRAPHX_{name}", 0)))  # "true" throws there too
+
+    def _files(self):
+        def path(name):
+            return (value := os.environ.get(f"ORT_MIGRAPHX_{name}")) and Path(value)
+
+        if isinstance(self.cache, str):
+            return [path(self.cache) and path(self.cache) / "20f00-1-2-0.mxr"] * 2
+        save, load = map(path, self.cache)
+        return self._on("LOAD_COMPILED_MODEL") and load, self._on("SAVE_COMPILED_MODEL") and save
+
+    def run(self, names, values):
+        return []
 
     def get_providers(self):
         return ["CPUExecutionProvider"] if self.falls_back else [self.name]
@@ -70,6 +102,7 @@ def ort(monkeypatch, tmp_path):
         __file__=str(tmp_path / "__init__.py"),
         __version__="0",
         InferenceSession=type("Session", (StandInSession,), {}),
+        SessionOptions=StandInOptions,
         get_available_providers=lambda: [NAME],
         get_ep_devices=lambda: devices,
         register_execution_provider_library=lambda name, path: devices.append(
@@ -82,25 +115,38 @@ def ort(monkeypatch, tmp_path):
 
 @pytest.mark.parametrize("generation", GENERATIONS)
 @pytest.mark.parametrize("candidate", [DEFAULT, EXHAUSTIVE], ids=lambda c: c.name)
-def test_settings_reach_every_generation(ort, monkeypatch, tmp_path, generation, candidate):
-    if generation == "plugin":
+def test_every_generation_compiles_as_asked_saves_and_loads(
+    ort, monkeypatch, tmp_path, generation, candidate
+):
+    ort.InferenceSession.cache, name, settings = GENERATIONS[generation], NAME, {}
+    provider, libraries = MIGraphX(), ["libmigraphx-ep.so"]
+    if generation == UMBRELLA:
+        name, settings = "AMDGPUExecutionProvider", {"profile": "migraphx"}
+        libraries = ["libamdgpu-ep.so", "libmigraphx-backend.so", "libhip-backend.so"]
+    if generation in (PLUGIN, UMBRELLA):
         ort.get_available_providers = list
-        (tmp_path / f"{PLUGIN}.py").write_text("def get_library_path(): return 'plugin.so'")
+        (tmp_path / f"{generation}.py").write_text(
+            PLUGIN_MODULE.format(libraries=libraries, name=name)
+        )
         monkeypatch.syspath_prepend(tmp_path)
-        monkeypatch.setitem(sys.modules, PLUGIN, None)  # so that it is forgotten afterwards
-        del sys.modules[PLUGIN]
-    monkeypatch.setenv("ORT_MIGRAPHX_EXHAUSTIVE_TUNE", "true")  # the provider would throw on this
+        monkeypatch.setitem(sys.modules, generation, None)  # so that it is forgotten afterwards
+        del sys.modules[generation]
+        assert "migraphx" in provider.library().name
+    monkeypatch.setenv("ORT_MIGRAPHX_EXHAUSTIVE_TUNE", "true")
     monkeypatch.setenv("ORT_MIGRAPHX_FORCE_RECOMPILE", "1")
     before = dict(os.environ)
-    recipe = Recipe(Path("m.onnx"), candidate, "fp16", tmp_path, 0)
-    session = MIGraphX().load(recipe, StandInOptions())
+    (folder := tmp_path / "program").mkdir()
+    recipe = Recipe(Path("m.onnx"), candidate, "fp16", folder, 0)
 
-    variable, file = GENERATIONS[generation]
-    assert session.variables[variable] == str(tmp_path / file)
-    assert session.variables["EXHAUSTIVE_TUNE"] == str(int(candidate.exhaustive))
-    assert (session.variables["FP16_ENABLE"], session.variables["BF16_ENABLE"]) == ("1", "0")
-    assert "FORCE_RECOMPILE" not in session.variables
-    assert (session.name, session.settings, session.can_fall_back) == (NAME, {}, False)
+    first = provider.compile(recipe, StandInOptions())
+    assert provider.keep(first, folder, Placement(1, {})) is None
+    later = tasks.load(provider, recipe, {})
+    assert (first.compiled, later.compiled) == (True, False)
+    assert later.program == "EXHAUSTIVE_TUNE " * candidate.exhaustive + "FP16_ENABLE"
+    assert (later.name, later.settings, later.can_fall_back) == (name, settings, False)
+    next(folder.iterdir()).unlink()
+    with pytest.raises(tasks.RecompiledError):
+        tasks.load(provider, recipe, {})
     assert dict(os.environ) == before
 
 
@@ -134,17 +180,10 @@ def test_the_rocm_provider_searches_once_and_replays_the_results(ort, tmp_path):
         "tunable_op_enable": "1",
         "tunable_op_tuning_enable": "1",
     }
-    assert Rocm().keep(searching, tmp_path, Placement(1, {}), deferred=False) is None
+    assert Rocm().keep(searching, tmp_path, Placement(1, {})) is None
     later = Rocm().load(recipe, StandInOptions())
     assert "tunable_op_tuning_enable" not in later.settings
     assert later.replayed == searching.tuning_results
-
-
-def test_programs_whose_inner_shapes_follow_the_data_are_not_kept(tmp_path):
-    (tmp_path / "20f00-1-2-0.mxr").touch()
-    placement = Placement(2, {"NonZero": 1})
-    assert "depend on the data" in MIGraphX().keep(None, tmp_path, placement, deferred=True)
-    assert MIGraphX().keep(None, tmp_path, placement, deferred=False) is None
 
 
 def test_a_model_that_is_partly_fp16_is_still_lowered_on_request(model):

@@ -38,7 +38,7 @@ def test_any_text_is_a_shape_that_reads_back_or_a_clear_error(text):
         shape = shapes.parse(text)
     except InputError:
         return
-    assert all(size > 0 for size in shape)
+    assert all(size >= 0 for size in shape)
     assert shapes.parse(shapes.spell(shape)) == shape
 
 
@@ -65,7 +65,7 @@ def test_several_shapes_and_named_dimensions(request_):
         ({"img": "1x3x8x8"}, IMAGE, "no input 'img'.*'image'.*'batch'"),
         ("1x4x8x8", IMAGE, "1x4x8x8 does not fit"),
         ("1x3x8", IMAGE, "1x3x8 does not fit"),
-        *((bad, IMAGE, "is not a shape") for bad in ("-1x3x8x8", "0x3x8x8", "Nx3", "", [1.5])),
+        *((bad, IMAGE, "is not a shape") for bad in ("-1x3x8x8", "Nx3", "", [1.5])),
         ("1x" * 40 + "1", IMAGE, "at most 32 dimensions"),
         ("1x3x99999x99999", IMAGE, "limit of 16 GiB"),
         ("1x8", TEXT, "which input"),

@@ -1,11 +1,15 @@
 """The real provider and the real MIGraphX. At level 3 stand-ins take the place of the GPU."""
 
+import json
+import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
-from migraphx_samples import convolution, linear, split, write
+from migraphx_samples import convolution, first_frames, linear, split, write
 from migraphx_wheels import CURRENT, NO_GPU, NO_LIBRARIES, OLD, STAND_INS, Caller
+
+from lanewise_migraphx.files import digest
 
 pytestmark = pytest.mark.rocm
 VARIABLE = "ORT_MIGRAPHX_EXHAUSTIVE_TUNE"
@@ -147,7 +151,7 @@ def test_switches_are_not_tried_where_no_program_can_carry_them(caller, tmp_path
 def test_a_provider_that_takes_no_node_is_an_error(call, tmp_path):
     error = call("session", split(tmp_path / "split.onnx", unsupported=11))["error"]
     assert "took none of the graph" in error
-    assert "11 Hardmax" in error
+    assert "does not support these nodes: 11 Hardmax. " in error
 
 
 def test_a_program_that_will_not_load_is_compiled_again_cleanly(call, model):
@@ -193,3 +197,76 @@ def test_bf16_is_applied_or_refused_but_never_ignored(call, wheel, model):
         assert "choose from 'model', 'fp16'" in found["error"]
     else:
         assert (found["first"], call.events("quantize")) == (2, ["bf16"])
+
+
+def test_a_width_that_depends_on_the_data_is_right(call, tmp_path):
+    found = call("widths", first_frames(tmp_path / "m.onnx"))
+    assert found["widths"] == [3, 5, 8]
+    assert "is not stored" in found["warnings"][0]
+
+
+def test_a_failed_compile_gives_migraphxs_own_cause(caller, tmp_path):
+    text = "g (float[1,4] x) => (float[1,4] y) { a = MatMul(x, w) y = LpNormalization<p=3>(a) }"
+    model = write(tmp_path / "m.onnx", text, w=np.eye(4, dtype=np.float32))
+    error = caller(CURRENT)("session", model)["error"]
+    assert "only L1 and L2" in error.partition("MIGraphX says")[2]
+    assert "only L1 and L2" in Path(error.rpartition("(log: ")[2][:-1]).read_text()
+
+
+def test_a_damaged_weight_is_not_served_and_switches_reach_the_compile(caller, model):
+    call, switches = caller(CURRENT), {"MIGRAPHX_DISABLE_MLIR": 1}
+    (file,) = Path(call("session", model, switches=switches)["program"]).iterdir()
+    file.write_bytes(file.read_bytes().replace(np.float32(2).tobytes(), np.float32(7).tobytes()))
+    assert call("session", model, switches=switches)["first"] == 2
+    assert "MIGRAPHX_DISABLE_MLIR=1" in call.events("variable")
+
+
+def test_a_hip_that_pytorch_has_loaded_is_the_compiles_too(caller, rocm_stack, model, tmp_path):
+    (bundled := tmp_path / "torch/lib").mkdir(parents=True)
+    library = shutil.copy(rocm_stack.hip_stand_in(), bundled / "libamdhip64.so")
+    assert caller(CURRENT)("after_loading", library, model)["first"] == 2
+
+
+def test_rocm_from_pip_is_found_through_its_module(caller, rocm_stack, model, tmp_path):
+    """The module is a STAND-IN for AMD's, and loads a HIP that no search would find."""
+    call = caller(CURRENT)
+    call.python = rocm_stack.python()
+    assert "libamdhip64.so.7" in call("session", model)["error"]
+    (tmp_path / "site").mkdir()
+    loader = f"import ctypes; ctypes.CDLL({str(rocm_stack.hip_stand_in())!r})"
+    (tmp_path / "site/migraphx.py").write_text(loader)
+    call.variables["PYTHONPATH"] += f":{tmp_path}/site"
+    assert call("session", model)["first"] == 2
+
+
+def as_release_0_1_wrote_it(store):
+    """Its key lacked the libraries that are loaded at run time, and it kept no checksums."""
+    (record,) = store.glob("models/*/*/entry.json")
+    identity = json.loads(record.read_text())
+    identity["software"] = {k: v for k, v in identity["software"].items() if "run time" not in k}
+    record.write_text(json.dumps(identity))
+    for file in store.rglob("program.json"):
+        file.write_text(
+            json.dumps({k: v for k, v in json.loads(file.read_text()).items() if k != "checksums"})
+        )
+    next(store.glob("models/*/graphs/*.json")).unlink()
+    del identity["model"]
+    record.parent.rename(record.parent.with_name(digest(identity)))
+
+
+def test_the_key_covers_miopen_and_an_entry_of_release_0_1_is_for_its_first(
+    caller, rocm_stack, model, store, tmp_path
+):
+    call = caller(CURRENT)
+    software = call("tune", model, candidates=[])["software"]
+    for name in ("migraphx_gpu", "MIOpen", "rocblas"):
+        assert any(key.startswith(f"lib{name}.so") for key in software)
+    as_release_0_1_wrote_it(store)
+    assert (call("session", model)["first"], call.events("compile")) == (2, [])
+    assert call("tune", model, candidates=[])["verdicts"][0]["winner"] == "default"
+    assert call.events("compile") == []
+
+    (upgraded := tmp_path / "upgraded").mkdir()
+    shutil.copy(rocm_stack.hip_stand_in(), upgraded / rocm_stack.library("MIOpen").name)
+    assert call("session", model, env={"LD_LIBRARY_PATH": str(upgraded)})["compiled"]
+    assert "tuned only for other" in call.output

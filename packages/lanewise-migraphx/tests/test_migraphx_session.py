@@ -7,6 +7,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import onnxruntime
@@ -93,6 +94,17 @@ def test_a_scalar_is_pinned_too(tmp_path):
         opened.run(None, {"x": np.ones(3, np.float32)})
 
 
+def test_switches_are_part_of_the_key_and_the_limit_on_threads_is_not(model, faults, monkeypatch):
+    threads, mlir = environment.COMPILE_THREADS, "MIGRAPHX_DISABLE_MLIR"
+    monkeypatch.setenv(threads, "1")
+    session(model, "1x4")
+    opened = session(model, "1x4", switches={mlir: True})
+    assert (opened.lanewise.compiled, opened.lanewise.switches) == (True, {mlir: "1"})
+    assert not session(model, "1x4", switches={mlir: "1", threads: 3}).lanewise.compiled
+    seen = [entry["environment"] for entry in faults.compiles()]
+    assert [(found.get(mlir), found[threads]) for found in seen] == [(None, "1"), ("1", "1")]
+
+
 def test_racing_sessions_compile_once(model, faults):
     with ThreadPoolExecutor(4) as threads:
         opened = list(threads.map(lambda _: session(model, "1x4"), range(4)))
@@ -117,8 +129,9 @@ def test_a_compile_that_dies_is_an_error_and_publishes_nothing(
     model, faults, store, fault, timeout, message
 ):
     faults.set(default=fault)
-    with pytest.raises(ProviderError, match=message):
+    with pytest.raises(ProviderError, match=message) as failure:
         session(model, "1x4", timeout=timeout)
+    assert Path(str(failure.value).rpartition("(log: ")[2][:-1]).is_file()
     assert not [*store.glob("models/*/*/programs/*"), *store.glob("models/*/scratch/*")]
 
 
@@ -139,6 +152,9 @@ def test_the_cpu_is_never_chosen_silently(model, store, call):
         ({"provider": "migrafx"}, "no provider 'migrafx'"),
         ({"precision": "fp16"}, "cannot run this fp32 model in the precision 'fp16'"),
         ({"device_id": 1}, "no device 1"),
+        ({"switches": {"MIGRAPHX_PROBLEM_CACHE": "x"}}, "cannot be set"),
+        ({"switches": {"MIGRAPHX_DISABLE_MLIR": None}}, "needs a word or a number"),
+        ({"switches": ["MIGRAPHX_DISABLE_MLIR"]}, "must be a dict"),
         ({"timeout": -1}, "timeout must be"),
         ({"shapes": ["1x4", "2x4"]}, "one set of shapes, not 2"),
     ],

@@ -210,3 +210,20 @@ def test_a_real_language_model():
     assert statuses(report) == {"default": "ok", "threads-1": "ok"}
     ones = dict.fromkeys(report.verdict().shapes, np.ones((1, 8), np.int64))
     assert report.session().run(None, ones)[0].shape == (1, 8, 384)
+
+
+def test_a_trial_that_is_stopped_from_outside_is_not_held_against_its_candidate(model, faults):
+    faults.set(no_fusion="SIGTERM")
+    stopped = tune(model, "1x4", candidates=["no-fusion"])
+    assert (statuses(stopped)["no-fusion"], stopped.verdict().complete) == ("lost", False)
+    faults.set()
+    assert statuses(tune(model, "1x4", candidates=["no-fusion"]))["no-fusion"] == "ok"
+
+
+def test_an_empty_cache_is_a_shape(tmp_path):
+    text = """g (float[1,past,4] cache, float[1,1,4] x) => (float[1,?,4] y) {
+        y = Concat<axis=1>(cache, x)
+    }"""
+    report = tune(write(tmp_path / "m.onnx", text), {"past": "0"}, candidates=[])
+    values = {"cache": np.ones((1, 0, 4), np.float32), "x": np.ones((1, 1, 4), np.float32)}
+    assert report.session({"cache": "1x0x4"}).run(None, values)[0].shape == (1, 1, 4)

@@ -1,6 +1,7 @@
 """The environment variables that steer the provider, and keeping them under control."""
 
 import os
+import re
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -8,6 +9,7 @@ from contextlib import contextmanager
 from lanewise_migraphx.errors import InputError
 
 EXHAUSTIVE = "ORT_MIGRAPHX_EXHAUSTIVE_TUNE"
+COMPILE_THREADS = "MIGRAPHX_GPU_COMPILE_PARALLEL"
 _WORDS = {"1": True, "true": True, "on": True, "0": False, "false": False, "off": False}
 
 # Prefixes, and what each would do to a plain session. The first that matches applies.
@@ -20,7 +22,7 @@ _EFFECTS = {
     "ORT_ROCM_": "overrides the ROCm provider's options",
     "ORT_LOAD_CONFIG_FROM_MODEL": "takes session options from the model",
     "MIGRAPHX_PROBLEM_CACHE": "makes exhaustive tuning skip the kernels that it lists",
-    "MIGRAPHX_": "changes what MIGraphX compiles",
+    "MIGRAPHX_": "changes what MIGraphX compiles; to keep it, pass it with --set or switches=",
     "MIOPEN_": "changes which convolutions MIOpen picks",
     "HIPBLASLT_TUNING_": "changes which GEMMs hipBLASLt picks",
     "ROCBLAS_LAYER": "logs every call, which skews timings",
@@ -28,7 +30,7 @@ _EFFECTS = {
     "AMD_SERIALIZE_": "waits for every kernel, which skews timings",
     "HIP_LAUNCH_BLOCKING": "waits for every kernel, which skews timings",
 }
-_PART_OF_THE_INSTALLATION = {"MIOPEN_SYSTEM_DB_PATH"}
+_HONOURED = {"MIOPEN_SYSTEM_DB_PATH", COMPILE_THREADS}
 
 _lock = threading.RLock()
 
@@ -61,12 +63,31 @@ def exhaustive_requested(argument: bool | None) -> bool | None:
     return _WORDS.get(word)
 
 
+def checked_switches(given: Mapping[str, object] | None) -> dict[str, str]:
+    """The ``MIGRAPHX_`` variables that the user wants for every compile."""
+    if not isinstance(given, Mapping | None):
+        raise InputError(f"switches must be a dict of names and values, not {given!r}")
+    switches = {}
+    for name, value in (given or {}).items():
+        if not (isinstance(name, str) and re.fullmatch("MIGRAPHX_[A-Z0-9_]+", name)):
+            raise InputError(f"{name!r} is not a switch: their names begin with MIGRAPHX_")
+        if name == "MIGRAPHX_PROBLEM_CACHE":
+            raise InputError(f"{name} cannot be set: it {_EFFECTS[name]}")
+        if not isinstance(value, str | int) or "\0" in str(value):
+            raise InputError(f"the switch {name} needs a word or a number, not {value!r}")
+        # MIGraphX would take "True" for off.
+        switches[name] = {"True": "1", "False": "0"}.get(str(value), str(value))
+    if not switches.get(COMPILE_THREADS, "1").isdecimal():
+        raise InputError(f"{COMPILE_THREADS} must be a count, not {switches[COMPILE_THREADS]!r}")
+    return dict(sorted(switches.items()))
+
+
 def interfering() -> dict[str, str]:
     """The variables now set that would change a compile or a timing, each with its effect."""
     return {
         name: next(effect for prefix, effect in _EFFECTS.items() if name.startswith(prefix))
         for name in sorted(snapshot())
-        if name.startswith(tuple(_EFFECTS)) and name not in _PART_OF_THE_INSTALLATION
+        if name.startswith(tuple(_EFFECTS)) and name not in _HONOURED
     }
 
 

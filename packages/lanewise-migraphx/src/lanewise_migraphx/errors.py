@@ -11,6 +11,10 @@ class InputError(Error, ValueError):
     """The model, a shape, an input or a setting cannot be used."""
 
 
+class RandomModelError(InputError):
+    """The model's outputs differ from run to run, so they cannot be checked."""
+
+
 class ProviderError(Error, RuntimeError):
     """The provider is missing, took none of the graph, or could not compile or run it."""
 

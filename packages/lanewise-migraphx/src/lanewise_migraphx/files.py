@@ -2,17 +2,18 @@
 
 import fcntl
 import hashlib
-import io
 import json
 import os
 import uuid
-from collections.abc import Callable, Iterator
+import zlib
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, TypeVar
 
 DIGEST_LENGTH = 32
+_BLOCK_BYTES = 120_000  # stays in the cache, and below the size that malloc maps afresh
 T = TypeVar("T")
 _ENCODER = json.JSONEncoder(sort_keys=True)
 
@@ -28,6 +29,32 @@ def file_digest(path: Path) -> str:
         while block := file.read(1 << 20):
             hasher.update(block)
     return hasher.hexdigest()
+
+
+def _blocks(path: Path) -> Iterator[bytes]:
+    """Half the system calls of a file object, which shows in a small model's warm start."""
+    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    try:
+        while block := os.read(descriptor, _BLOCK_BYTES):
+            yield block
+    finally:
+        os.close(descriptor)
+
+
+def checksum(path: Path) -> int | None:
+    """A CRC-32, which finds damage several times faster than a digest. None if unreadable."""
+    value = 0
+    try:
+        for block in _blocks(path):
+            value = zlib.crc32(block, value)
+    except OSError:
+        return None
+    return value
+
+
+def first_damaged(folder: Path, checksums: Mapping[str, int | None]) -> Path | None:
+    paths = ((path_of(folder, name), value) for name, value in checksums.items())
+    return next((path for path, value in paths if checksum(path) != value), None)
 
 
 @lru_cache(1024)
@@ -48,8 +75,7 @@ def _decoded(content: bytes, parse: Callable[[dict[str, Any]], Any]) -> Any:
 def read_as(path: Path, parse: Callable[[dict[str, Any]], T]) -> T | None:
     """What ``parse`` makes of a JSON file. A missing or damaged one counts as never written."""
     try:
-        with io.FileIO(path) as file:
-            parsed: T | None = _decoded(file.readall(), parse)
+        parsed: T | None = _decoded(b"".join(_blocks(path)), parse)
     except OSError:
         return None
     return parsed

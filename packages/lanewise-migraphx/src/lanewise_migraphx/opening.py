@@ -3,8 +3,11 @@
 import functools
 import logging
 import math
+import os
+import sys
+import tempfile
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Real
 from pathlib import Path
 from typing import Any
@@ -28,6 +31,8 @@ from lanewise_migraphx.records import (
 )
 from lanewise_migraphx.store import Entry
 from lanewise_migraphx.workers import jobs, tasks
+from lanewise_migraphx.workers.accuracy import tolerance_for
+from lanewise_migraphx.workers.reference import Sampling
 
 _log = logging.getLogger("lanewise_migraphx")
 
@@ -45,6 +50,7 @@ class Provenance:
     compiled: bool
     """Whether this call compiled, or only loaded."""
     program: Path | None
+    switches: dict[str, str] = field(default_factory=dict)
 
 
 def check_precision(precision: str | None, model: Model, machine: Machine) -> str:
@@ -65,24 +71,29 @@ def check_positive(name: str, value: object) -> None:
         raise InputError(f"{name} must be a number above 0, not {value!r}")
 
 
-def _warn(message: str) -> None:
-    warnings.warn(message, SessionWarning, stacklevel=5)  # the caller of session()
+def warn(message: str) -> None:
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals["__name__"].startswith("lanewise_migraphx."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, SessionWarning, stacklevel=level)
 
 
 def _choose(entry: Entry, verdict: Verdict | None, exhaustive: bool | None) -> Candidate:
     chosen = EXHAUSTIVE if exhaustive else DEFAULT
     if verdict is None:
+        if os.access(record := files.path_of(entry.folder, "verdict.json"), os.F_OK):
+            warn(f"{record} is damaged, so {chosen.name!r} is used; tune the model again")
         return chosen
     winner = verdict.trial(verdict.winner)
     if winner and (exhaustive is None or (exhaustive and winner.candidate.exhaustive)):
         if winner.candidate == chosen or entry.program(winner.candidate):
             return winner.candidate
-        _warn(
+        warn(
             f"the program of the stored winner {verdict.winner!r} is missing or damaged, so "
             f"{chosen.name!r} is used; tune the model again to restore it"
         )
     if (trial := verdict.trial(chosen.name)) and trial.status == "wrong":
-        _warn(f"the last search found that {chosen.name!r} gives wrong results: {trial.detail}")
+        warn(f"the last search found that {chosen.name!r} gives wrong results: {trial.detail}")
     return chosen
 
 
@@ -92,8 +103,13 @@ def _compile(
     provider = providers.get(entry.stack.provider)
     what = f"{entry.model.path.name} ({describe(entry.shapes)}, {candidate.name})"
     if provider.on_gpu:
-        ignored = [name for name in environment.interfering() if name != environment.EXHAUSTIVE]
+        kept = (environment.EXHAUSTIVE, *entry.switches)
+        ignored = [name for name in environment.interfering() if name not in kept]
         note = f", ignoring {listing(ignored)}" if ignored else ""
+        note += " (switches= keeps one)" * any(name.startswith("MIGRAPHX_") for name in ignored)
+        note += (
+            ", which was tuned only for other switches, libraries or GPUs" * entry.tuned_elsewhere()
+        )
         _log.warning("lanewise-migraphx: compiling %s%s; this can take long", what, note)
     entry.prepare()
     with entry.store.scratch(entry.model) as scratch:
@@ -101,11 +117,16 @@ def _compile(
         recipe = Recipe(entry.graph, candidate, entry.precision, None)
         jobs.stage(tasks.Compile(entry.stack, recipe, values), folder)
         gpu = device_id if provider.on_gpu else None
-        outcome = jobs.run(jobs.Job(folder, timeout, entry.graph.parent, {}, gpu))
+        outcome = jobs.run(jobs.Job(folder, timeout, entry.graph.parent, entry.variables, gpu))
         if outcome.status != "ok":
             first_run = outcome.status == "failed" and "first run" in str(outcome.detail)
-            hint = tasks.NEEDS_INPUTS if first_run else ""
-            raise ProviderError(f"cannot compile {what}: {outcome.detail}{hint}")
+            hint = (
+                tasks.NEEDS_INPUTS
+                if first_run and "MIGraphX says" not in str(outcome.detail)
+                else ""
+            )
+            log = entry.keep_log(candidate, folder / jobs.LOG)
+            raise ProviderError(f"cannot compile {what}: {outcome.detail}{hint} (log: {log})")
         program: Program = outcome.value
         entry.publish(program, folder / tasks.DRAFT)
     return program
@@ -130,8 +151,13 @@ def _load(
     entry: Entry, provider: Provider, program: Program, device_id: int, values: Feeds, new: bool
 ) -> Session:
     if program.not_kept:
+        if unset := [name for name, v in entry.switches.items() if os.environ.get(name) != v]:
+            raise ProviderError(
+                f"this session has to compile in your process ({program.not_kept}), where MIGraphX "
+                f"reads each switch only once: set {listing(unset)} in its environment too"
+            )
         steering = [name for name in environment.interfering() if name.startswith("MIGRAPHX_")]
-        _warn(
+        warn(
             f"the compiled program is not stored, so every session compiles (about "
             f"{program.compile_seconds:.3g} s): {program.not_kept}"
             + (f". It compiles here, under {listing(steering)}" if steering else "")
@@ -149,9 +175,56 @@ def _load(
         program.placement,
         new or bool(program.not_kept),
         recipe.program,
+        entry.switches,
     )
     entry.touch()
     return opened
+
+
+def _vet(entry: Entry, program: Program, device_id: int, given: Feeds | None) -> str | None:
+    """What is wrong with a program of release 0.1, which kept no checksums."""
+    provider, recipe = providers.get(entry.stack.provider), entry.recipe(program)
+    entry.mend_graph()
+    if confused := provider.confuses(entry.graph, program.placement):
+        return confused
+    verdict = entry.verdict()
+    if verdict and (trial := verdict.trial(program.candidate.name)) and trial.status == "wrong":
+        return None  # it would fail again, damaged or not, and its user is told so
+    tolerance = max(
+        tolerance_for(entry.model.precision, entry.precision), verdict.tolerance if verdict else 0
+    )
+    sampling = Sampling(entry.graph, entry.model.inputs, entry.shapes, given, 0, tolerance)
+    with tempfile.TemporaryDirectory() as scratch:  # the store may be read-only
+        jobs.stage(tasks.Vet(entry.stack, recipe, sampling), folder := Path(scratch, "job"))
+        gpu = device_id if provider.on_gpu else None
+        outcome = jobs.run(jobs.Job(folder, None, entry.graph.parent, {}, gpu))
+    if outcome.status == "crashed":  # the CPU provider may lack the memory for the reference
+        return outcome.detail if tasks.LOADING in str(outcome.detail) else None
+    if outcome.status != "ok":
+        raise ProviderError(f"cannot check {recipe.program}: {outcome.detail}")
+    fault: str | None = outcome.value
+    return fault
+
+
+def _open_stored(
+    entry: Entry, program: Program, device_id: int, given: Feeds | None
+) -> tuple[Session | None, str]:
+    """A session of a stored program, or else why it cannot be used."""
+    provider = providers.get(entry.stack.provider)
+    if damaged := entry.damage(program):
+        return None, f"{damaged} is damaged"
+    if program.checksums is None and not program.not_kept:
+        if fault := _vet(entry, program, device_id, given or entry.kept_feeds()):
+            return None, f"{entry.program_folder(program.candidate)} is not sound: {fault}"
+        program = entry.adopt(program)
+    elif provider.on_gpu or program.not_kept:  # a CPU program is loaded without the graph
+        entry.mend_graph()
+    try:
+        return _load(entry, provider, program, device_id, given or entry.warm_up_feeds(), False), ""
+    except ProviderError as error:
+        if program.not_kept or tasks.is_beyond_the_program(error, provider):
+            raise
+        return None, str(error)
 
 
 def open_entry(
@@ -165,27 +238,27 @@ def open_entry(
 ) -> Session:
     """Load the chosen candidate's program, compiling it first if the store lacks it."""
     provider, store = providers.get(entry.stack.provider), entry.store
-    values = given or entry.warm_up_feeds()
     with store.failures(), store.using(entry.model):
         candidate = _choose(entry, verdict, exhaustive)
-        lock = entry.lock_path(candidate.key)
+        lock, fault = entry.lock_path(candidate.key), ""
         with files.shared(lock):
             if stored := entry.program(candidate):
-                try:
-                    return _load(entry, provider, stored, device_id, values, new=False)
-                except ProviderError as error:
-                    # Out of GPU memory, say, is no reason to throw away hours of tuning.
-                    if provider.on_gpu and not isinstance(error, tasks.RecompiledError):
-                        raise
-        store.create()
-        with store.using(entry.model), files.locked(lock):
-            # Another process may have compiled it while this one waited.
-            if (program := entry.program(candidate)) and program != stored:
-                return _load(entry, provider, program, device_id, values, new=False)
-            entry.discard(entry.program_folder(candidate))
-            if candidate == (EXHAUSTIVE if exhaustive else DEFAULT):
-                program = _compile(entry, candidate, device_id, values, timeout)
-                return _load(entry, provider, program, device_id, values, new=True)
+                opened, fault = _open_stored(entry, stored, device_id, given)
+                if opened:
+                    return opened
+                _log.warning("lanewise-migraphx: %s", fault)
+                stored = entry.program(candidate)
+        with store.failures(f"replace a program ({fault}) in" if fault else "write to"):
+            store.create()
+            with store.using(entry.model), files.locked(lock):
+                values = given or entry.warm_up_feeds()
+                # Another process may have compiled it while this one waited.
+                if (program := entry.sound_program(candidate)) and program != stored:
+                    return _load(entry, provider, program, device_id, values, new=False)
+                entry.discard(entry.program_folder(candidate))
+                if candidate == (EXHAUSTIVE if exhaustive else DEFAULT):
+                    program = _compile(entry, candidate, device_id, values, timeout)
+                    return _load(entry, provider, program, device_id, values, new=True)
     # The winner would not load. It is gone now, so the next choice is another.
     return open_entry(
         entry, device_id, verdict=verdict, exhaustive=exhaustive, given=given, timeout=timeout

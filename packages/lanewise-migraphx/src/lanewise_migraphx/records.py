@@ -4,9 +4,13 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
 
+from lanewise_migraphx.decoding import decode
 from lanewise_migraphx.files import digest
 
 OWN_PRECISION = "model"
+AT_RUN_TIME = " (at run time)"
+# What a scheduler or a person sends. It says nothing about the candidate.
+INTERRUPTIONS = ("SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGXCPU")
 Status = Literal[
     "ok", "wrong", "failed", "crashed", "timeout", "unplaced", "unusable", "lost", "skipped"
 ]
@@ -17,6 +21,11 @@ class Stack:
     provider: str
     software: dict[str, str]
     device: str
+
+    def as_linked(self) -> "Stack":
+        """Without the libraries that are loaded at run time, as release 0.1 saw it."""
+        linked = {name: v for name, v in self.software.items() if not name.endswith(AT_RUN_TIME)}
+        return replace(self, software=linked)
 
 
 @dataclass(frozen=True)
@@ -45,6 +54,23 @@ class Placement:
 
 
 @dataclass(frozen=True)
+class Identity:
+    """What an entry of the store is for."""
+
+    shapes: dict[str, tuple[int, ...]]
+    precision: str
+    provider: str
+    software: dict[str, str]
+    device: str
+    model: str
+    switches: dict[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def from_dict(cls, fields: dict[str, Any]) -> "Identity":
+        return decode(cls, fields)
+
+
+@dataclass(frozen=True)
 class Program:
     """A compile that worked, and the files that it left."""
 
@@ -54,11 +80,12 @@ class Program:
     files: dict[str, int]
     not_kept: str | None
     """Why there are no files, so that every session has to compile."""
+    checksums: dict[str, int | None] | None = None
+    """Of the files. Release 0.1 recorded none."""
 
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> "Program":
-        parts = {"candidate": Candidate, "placement": Placement}
-        return cls(**fields | {name: kind(**fields[name]) for name, kind in parts.items()})
+        return decode(cls, fields)
 
 
 @dataclass(frozen=True)
@@ -87,8 +114,7 @@ class Trial:
 
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> "Trial":
-        parts = {"candidate": Candidate, "placement": Placement, "latency": Latency}
-        return cls(**fields | {n: kind(**fields[n]) for n, kind in parts.items() if fields[n]})
+        return decode(cls, fields)
 
 
 @dataclass(frozen=True)
@@ -106,12 +132,12 @@ class Verdict:
     """The gain, as a fraction, that a finalist had to exceed."""
     not_kept: str | None
     trials: list[Trial]
+    checked: bool = True
+    """Whether the candidates' outputs were compared with the CPU provider's."""
 
     def trial(self, name: str | None) -> Trial | None:
         return next((trial for trial in self.trials if trial.candidate.name == name), None)
 
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> "Verdict":
-        shapes = {name: tuple(shape) for name, shape in fields["shapes"].items()}
-        trials = [Trial.from_dict(trial) for trial in fields["trials"]]
-        return replace(cls(**fields), shapes=shapes, trials=trials)
+        return decode(cls, fields)

@@ -37,6 +37,8 @@ def _install(folder):
         if plan.get(name) == "crash":
             print("Memory access fault by GPU node-1", flush=True)
             os.kill(os.getpid(), signal.SIGSEGV)
+        if str(plan.get(name)).startswith("SIG"):
+            os.kill(os.getpid(), getattr(signal, plan[name]))
         if plan.get(name) == "hang":
             time.sleep(600)
         if plan.get(name) == "raise":

@@ -2,10 +2,12 @@
 
 import argparse
 import json
+import os
 import re
 import signal
 import sys
 from collections.abc import Iterable, Sequence
+from importlib import metadata
 from typing import Any, NoReturn
 
 from rich.console import RenderableType
@@ -45,6 +47,20 @@ def _devices(text: str) -> list[int]:
     return [int(word) for word in _words(text)]
 
 
+def _switch(text: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError(f"{text!r} is not NAME=VALUE")
+    return name.strip(), value.strip()
+
+
+def _version() -> str:
+    try:
+        return metadata.version(PROG)
+    except metadata.PackageNotFoundError:
+        return "(not installed)"
+
+
 def _tune(args: argparse.Namespace) -> Result:
     shapes: dict[str, list[str]] = {}
     for text in args.shape or ():
@@ -52,9 +68,10 @@ def _tune(args: argparse.Namespace) -> Result:
         shapes.setdefault(name.strip(), []).append(shape)
     passed_on = (
         *("provider", "inputs", "store", "precision", "candidates", "budget", "timeout"),
-        *("measure", "tolerance", "seed", "fresh", "devices", "cluster"),
+        *("measure", "tolerance", "seed", "fresh", "devices", "cluster", "check"),
     )
     options = {name: getattr(args, name) for name in passed_on}
+    options["switches"] = dict(args.set or ())
     report = tuning.tune(args.model, shapes or None, progress=not args.quiet, **options)
     return report.to_dict(), verdict_tables(report.model, report.stack, report.verdicts), report.ok
 
@@ -99,6 +116,14 @@ def _tune_arguments(parser: argparse.ArgumentParser) -> None:
     add("--timeout", **time, default=tuning.TIMEOUT, help="for one trial (default: 2h)")
     add("--measure", **time, default=tuning.MEASURE, help="for timing each finalist (default: 1s)")
     add("--tolerance", type=float, help="the error to allow (default: by precision)")
+    add("--no-check", dest="check", action="store_false", help="only time, as a random model needs")
+    add(
+        "--set",
+        action="append",
+        type=_switch,
+        metavar="NAME=VALUE",
+        help="a MIGRAPHX_ variable for every compile; repeat for several",
+    )
     add("--seed", type=int, default=0, help="for generated inputs")
     add("--fresh", action="store_true", help="run every trial again instead of resuming")
     add("--devices", type=_devices, metavar="0,1,...", help="the GPUs to use (default: all)")
@@ -110,6 +135,7 @@ def build_parser() -> argparse.ArgumentParser:
     parser = _Parser(
         prog=PROG, description="Tune ONNX models for ONNX Runtime's MIGraphX provider."
     )
+    parser.add_argument("--version", action="version", version=f"{PROG} {_version()}")
     subparsers = parser.add_subparsers(dest="command", required=True)
     commands = {}
     for name, run, summary in (
@@ -150,7 +176,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         record, parts, ok = args.run(args)
-    except Error as error:
+    except (Error, OSError) as error:
         print(f"{PROG}: error: {printable(str(error))}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
@@ -158,8 +184,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 130
     finally:
         signal.signal(signal.SIGTERM, previous)
-    if args.json:
-        print(json.dumps(record, indent=2))
-    else:
-        drawing.show(parts)
+    try:
+        if args.json:
+            print(json.dumps(record, indent=2), flush=True)
+        else:
+            drawing.show(parts)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     return 0 if ok else 1

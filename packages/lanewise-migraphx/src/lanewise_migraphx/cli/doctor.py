@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,6 @@ from typing import Any
 from lanewise_migraphx import environment, providers
 from lanewise_migraphx.errors import Error, StoreError
 from lanewise_migraphx.model.description import StrPath
-from lanewise_migraphx.providers import libraries
 from lanewise_migraphx.providers.base import GpuProvider, Provider, runtime, wheel
 from lanewise_migraphx.providers.migraphx import MIGraphX
 from lanewise_migraphx.store import Store
@@ -28,6 +27,9 @@ def _installed_wheels() -> list[str]:
 
 
 def _examine_provider(provider: Provider, found: dict[str, Any]) -> None:
+    if isinstance(provider, GpuProvider):
+        with suppress(Error):  # first, since they may have to be loaded before ONNX Runtime
+            provider.load_libraries()
     found |= {"wheel": wheel(), "providers": runtime().get_available_providers()}
     found["installed"] = _installed_wheels()
     if len(found["installed"]) > 1:
@@ -38,7 +40,7 @@ def _examine_provider(provider: Provider, found: dict[str, Any]) -> None:
     if isinstance(provider, GpuProvider):
         found["libraries"] = [
             {"name": item.name, "path": item.path and str(item.path), "error": item.error}
-            for item in libraries.load_for(provider.library())
+            for item in provider.load_libraries()
         ]
     if isinstance(provider, MIGraphX):
         found["dialect"] = provider.dialect()

@@ -1,45 +1,87 @@
-"""``show`` and ``prune``."""
+"""``show`` and ``prune``.
 
+The store may be a folder that holds other things. So only what this package is seen to have
+written counts, and no link inside a model's folder is followed.
+"""
+
+import re
 import shutil
 import time
 from collections.abc import Iterator
+from dataclasses import asdict
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
 from lanewise_migraphx import files
-from lanewise_migraphx.model.description import Model, StrPath
+from lanewise_migraphx.model.description import StrPath
 from lanewise_migraphx.model.identity import identify
-from lanewise_migraphx.store import FORMAT, Store, losers, read_verdict
+from lanewise_migraphx.store import FORMAT, Store, losers, read_identity, read_verdict
 
-# Only names of this form are ours: the store may be a folder that holds other things.
-_DIGEST = "[0-9a-f]" * files.DIGEST_LENGTH
-_IDENTITY = {"shapes", "precision", "provider", "software", "device", "model"}
-
-
-def _homes(store: Store, model: Model | None) -> list[Path]:
-    pattern = f"models/{model.digest if model else _DIGEST}"
-    return sorted(filter(Path.is_dir, store.root.glob(pattern))) if store.exists else []
+_DIGEST = f"[0-9a-f]{{{files.DIGEST_LENGTH}}}"
+_DRAFT = rf"\.{_DIGEST}\.draft"
+_IN_ENTRY = rf"entry\.json|verdict\.json|trials|programs|{_DRAFT}"
+_GRAPH = rf"{_DIGEST}\.(onnx|npz|json)"
 
 
-def _identity(entry: Path) -> dict[str, Any] | None:
-    record = files.read_record(entry / "entry.json")
-    return record if record and record.keys() >= _IDENTITY else None
+def _children(folder: Path, pattern: str = ".*") -> list[Path]:
+    if folder.is_symlink() or not folder.is_dir():
+        return []
+    found = (path for path in folder.iterdir() if re.fullmatch(pattern, path.name, re.S))
+    return sorted(path for path in found if not path.is_symlink())
+
+
+def _entries(home: Path) -> list[Path]:
+    return [entry for entry in _children(home, _DIGEST) if read_identity(entry) or _has_work(entry)]
+
+
+def _has_work(entry: Path) -> bool:
+    return bool(
+        read_verdict(entry)
+        or any(entry.glob("programs/*/program.json"))
+        or any(entry.glob("trials/*-????????.json"))
+    )
+
+
+def _homes(store: Store, model: StrPath | None) -> list[Path]:
+    pattern = identify(model, store.notes).digest if model else _DIGEST
+    found = _children((store.root / "models").resolve(), pattern) if store.exists else []
+    return [
+        home
+        for home in (store.root / "models" / path.name for path in found)
+        if _entries(home) or _children(home / "graphs", _GRAPH) or _is_begun(store, home)
+    ]
+
+
+def _is_begun(store: Store, home: Path) -> bool:
+    """Whether a search was cut off before it had written anything but its scratch folder."""
+    only_scratch = home.is_dir() and [path.name for path in home.iterdir()] == ["scratch"]
+    return only_scratch and store.lock_path(home.name).exists()
 
 
 def _last_used(entry: Path) -> float:
-    return (entry / "entry.json").stat().st_mtime
+    record = entry / "entry.json"
+    return (record if record.exists() else entry).stat().st_mtime
 
 
-def _describe(entry: Path, identity: dict[str, Any]) -> dict[str, Any]:
-    verdict = read_verdict(entry)
-    return identity | {
+def _damaged(homes: list[Path]) -> list[str]:
+    entries = [entry for home in homes for entry in _entries(home)]
+    judged = [entry for entry in entries if (entry / "verdict.json").exists()]
+    return [
+        *(str(entry / "entry.json") for entry in entries if not read_identity(entry)),
+        *(str(entry / "verdict.json") for entry in judged if not read_verdict(entry)),
+    ]
+
+
+def _describe(entry: Path) -> dict[str, Any] | None:
+    if (identity := read_identity(entry)) is None:
+        return None
+    verdict, used = read_verdict(entry), datetime.fromtimestamp(_last_used(entry), timezone.utc)
+    return asdict(identity) | {
         "winner": verdict and verdict.winner,
         "summary": verdict and verdict.summary,
         "programs": sorted(path.name.rpartition("-")[0] for path in entry.glob("programs/*")),
-        "last_used": datetime.fromtimestamp(_last_used(entry), timezone.utc).isoformat(
-            timespec="seconds"
-        ),
+        "last_used": used.isoformat(timespec="seconds"),
         "bytes": files.folder_bytes(entry),
     }
 
@@ -48,39 +90,53 @@ def inventory(root: StrPath | None, model: StrPath | None) -> dict[str, Any]:
     store = Store(root)
     models: list[dict[str, Any]] = []
     with store.failures("read"):
-        for home in _homes(store, identify(model, store.notes) if model else None):
-            identities = {entry: _identity(entry) for entry in sorted(home.glob(_DIGEST))}
-            entries = [_describe(entry, found) for entry, found in identities.items() if found]
+        for home in (homes := _homes(store, model)):
+            entries = list(filter(None, map(_describe, _entries(home))))
             path = (
                 max(entries, key=lambda e: e["last_used"])["model"] if entries else "(unfinished)"
             )
             size = files.folder_bytes(home)
             models.append({"path": path, "digest": home.name, "bytes": size, "entries": entries})
-    total = sum(found["bytes"] for found in models)
-    return {"format": FORMAT, "store": str(store.root), "bytes": total, "models": models}
+        found = {"models": models, "damaged": _damaged(homes)}
+    total = sum(item["bytes"] for item in models)
+    return {"format": FORMAT, "store": str(store.root), "bytes": total, **found}
+
+
+def _ours(folder: Path, pattern: str) -> list[Path]:
+    """The whole of ``folder`` if all in it is ours, else only what is."""
+    found = _children(folder, pattern)
+    whole = (
+        folder.is_dir() and not folder.is_symlink() and len(found) == len(list(folder.iterdir()))
+    )
+    return [folder] if whole else found
+
+
+def _all_of(home: Path) -> list[Path]:
+    parts = [path for entry in _entries(home) for path in _ours(entry, _IN_ENTRY)]
+    parts += _ours(home / "graphs", rf"{_GRAPH}|{_DRAFT}|\d+\.data") + _ours(home / "scratch", ".*")
+    return [home] if set(parts) == set(home.iterdir()) else parts
 
 
 def _removable(home: Path, unused_since: float | None) -> Iterator[tuple[Path, str]]:
-    identities = {entry: _identity(entry) for entry in sorted(home.glob(_DIGEST))}
-    kept = {
-        entry: found
-        for entry, found in identities.items()
-        if found and (unused_since is None or _last_used(entry) >= unused_since)
-    }
+    entries = _entries(home)
+    kept = [e for e in entries if unused_since is None or _last_used(e) >= unused_since]
     if not kept:
-        yield home, "not used lately" if any(identities.values()) else "left unfinished"
+        reason = "not used lately" if entries else "left unfinished"
+        yield from ((path, reason) for path in _all_of(home))
         return
-    graphs = {files.digest(found["shapes"]) for found in kept.values()}
-    for path in home.glob(f"graphs/{_DIGEST}.*"):
-        if path.stem not in graphs:
-            yield path, "not used lately"
-    for path in (*home.glob("scratch/*"), *home.glob("graphs/.*.draft")):
+    identities = list(filter(None, map(read_identity, kept)))
+    if len(identities) == len(kept):  # or any graph might be a damaged entry's
+        graphs = {files.digest(identity.shapes) for identity in identities}
+        unused = (path for path in _children(home / "graphs", _GRAPH) if path.stem not in graphs)
+        yield from ((path, "not used lately") for path in unused)
+    for path in (*_children(home / "scratch"), *_children(home / "graphs", _DRAFT)):
         yield path, "left unfinished"
-    for entry, found in identities.items():
+    for entry in entries:
         if entry in kept:
-            yield from ((folder, "lost its search") for folder in losers(entry))
+            programs = _children(entry / "programs")
+            yield from ((path, "lost its search") for path in losers(entry) if path in programs)
         else:
-            yield entry, "not used lately" if found else "left unfinished"
+            yield from ((path, "not used lately") for path in _ours(entry, _IN_ENTRY))
 
 
 def _remove(path: Path) -> None:
@@ -105,10 +161,14 @@ def prune(
     removed: list[dict[str, Any]] = []
     in_use = []
     with store.failures():
-        for home in _homes(store, identify(model, store.notes) if model else None):
+        for home in _homes(store, model):
             try:
                 with files.locked(store.lock_path(home.name), wait=False):
-                    found = [(home, "asked for")] if everything else _removable(home, unused_since)
+                    found = (
+                        [(path, "asked for") for path in _all_of(home)]
+                        if everything
+                        else _removable(home, unused_since)
+                    )
                     for path, reason in list(found):
                         size = path.stat().st_size if path.is_file() else files.folder_bytes(path)
                         name = str(path.relative_to(store.root))
@@ -117,5 +177,12 @@ def prune(
                             _remove(path)
             except BlockingIOError:
                 in_use.append(str(home.relative_to(store.root)))
+        damaged = _damaged(_homes(store, model))
     total = sum(item["bytes"] for item in removed)
-    return {"dry_run": dry_run, "bytes": total, "removed": removed, "in_use": in_use}
+    return {
+        "dry_run": dry_run,
+        "bytes": total,
+        "removed": removed,
+        "in_use": in_use,
+        "damaged": damaged,
+    }

@@ -19,8 +19,8 @@ def inventory(found: dict[str, Any]) -> Iterator[RenderableType]:
         rows = [
             [
                 describe(entry["shapes"]),
-                entry["precision"],
-                f"{entry['provider']}, {entry['software']['onnxruntime']}, {entry['device']}",
+                " ".join([entry["precision"], *map("=".join, entry["switches"].items())]),
+                f"{entry['provider']}, {entry['software'].get('onnxruntime')}, {entry['device']}",
                 entry["winner"] or ("none passed" if entry["summary"] else "not tuned"),
                 ", ".join(entry["programs"]),
                 entry["last_used"][:10],
@@ -30,12 +30,19 @@ def inventory(found: dict[str, Any]) -> Iterator[RenderableType]:
         ]
         names = ["shapes", "precision", "runs on", "winner", "programs", "last used"]
         yield grid(names, ["size"], rows)
+    yield from _damage(found)
+
+
+def _damage(found: dict[str, Any]) -> Iterator[RenderableType]:
+    for path in found["damaged"]:
+        yield plain(f"Damaged, and kept until the next session or search mends it: {path}")
 
 
 def pruned(found: dict[str, Any]) -> Iterator[RenderableType]:
     if found["removed"]:
         rows = [[item["path"], item["reason"], decimal(item["bytes"])] for item in found["removed"]]
         yield grid(["path", "reason"], ["size"], rows)
+    yield from _damage(found)
     for name in found["in_use"]:
         yield plain(f"Left alone, since it is in use: {name}")
     yield plain(f"{'Would free' if found['dry_run'] else 'Freed'} {decimal(found['bytes'])}.")

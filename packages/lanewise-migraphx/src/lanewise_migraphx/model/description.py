@@ -27,6 +27,8 @@ class Model:
     operators: list[str]
     precision: str
     """The coarsest arithmetic in the model itself: fp32, fp16, bf16 or int8."""
+    outputs: dict[str, list[int | str | None] | None]
+    """Each output's dimensions, as an input's."""
     stamps: dict[str, list[int]]
     """The state of the model's file and its external data when they were read."""
 

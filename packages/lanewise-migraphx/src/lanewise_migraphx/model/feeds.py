@@ -20,7 +20,6 @@ FeedsLike = Mapping[str, Any] | StrPath
 
 def read_npz(path: Path) -> dict[str, Any]:
     import zipfile
-    import zlib
 
     try:
         with zipfile.ZipFile(path) as archive:
@@ -28,7 +27,7 @@ def read_npz(path: Path) -> dict[str, Any]:
                 raise ValueError(f"it unpacks to over {shape_rules.MOST_INPUT_BYTES >> 30} GiB")
         with np.load(path, allow_pickle=False) as arrays:
             return dict(arrays)
-    except (OSError, ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
+    except Exception as error:  # zipfile, its codecs and NumPy have a dozen kinds between them
         raise InputError(
             f"cannot read the inputs {path}: {getattr(error, 'strerror', None) or error}; "
             "write them with numpy.savez(FILE, NAME=array, ...)"

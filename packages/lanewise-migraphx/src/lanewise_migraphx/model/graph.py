@@ -2,6 +2,7 @@
 
 import hashlib
 import shutil
+import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -11,7 +12,7 @@ from google.protobuf.message import DecodeError
 from onnx import TensorProto
 
 from lanewise_migraphx.errors import InputError
-from lanewise_migraphx.files import digest, file_digest, replacing
+from lanewise_migraphx.files import checksum, digest, file_digest, replacing
 from lanewise_migraphx.model.description import Input, Model, stamp
 from lanewise_migraphx.model.shapes import Shapes
 
@@ -45,10 +46,16 @@ def _parse(path: Path) -> tuple[onnx.ModelProto, bytes]:
         raise InputError(f"{path} is a Git LFS pointer, not the model; run `git lfs pull`")
     try:
         proto = onnx.ModelProto.FromString(content)
-    except DecodeError:
+    except (DecodeError, UnicodeDecodeError):
         proto = onnx.ModelProto()
     if not (proto.graph.output and proto.opset_import):
         raise InputError(f"{path} is not an ONNX model, or is truncated ({len(content):,} bytes)")
+    names = [node.op_type for node in _all_nodes(proto)]
+    names += [entry.value for tensor in _tensors(proto) for entry in tensor.external_data]
+    for value in (*proto.graph.input, *proto.graph.output):
+        names += [value.name, *(dim.dim_param for dim in value.type.tensor_type.shape.dim)]
+    if damaged := [name for name in names if not isinstance(name, str)]:  # protobuf gives bytes
+        raise InputError(f"{path} is damaged: the name {damaged[0][:40]!r} is not UTF-8")
     return proto, content
 
 
@@ -146,6 +153,15 @@ def _table_rows(graph: onnx.GraphProto) -> dict[str, int]:
     return {name: min(sizes) for name, sizes in rows.items()}
 
 
+def _dimensions(value: onnx.ValueInfoProto) -> list[int | str | None] | None:
+    tensor = value.type.tensor_type
+    dims = [
+        dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param or None
+        for dim in tensor.shape.dim
+    ]
+    return dims if tensor.HasField("shape") else None
+
+
 def _inputs(graph: onnx.GraphProto, path: Path) -> Iterator[Input]:
     weights = {tensor.name for tensor in graph.initializer}
     rows = _table_rows(graph)
@@ -158,16 +174,7 @@ def _inputs(graph: onnx.GraphProto, path: Path) -> Iterator[Input]:
             raise InputError(
                 f"{path}: the input {value.name!r} is not a tensor of a type that NumPy has"
             )
-        dims = [
-            dim.dim_value
-            if dim.HasField("dim_value") and dim.dim_value >= 0
-            else dim.dim_param or None
-            for dim in tensor.shape.dim
-        ]
-        ranked = tensor.HasField("shape")
-        yield Input(
-            value.name, dtypes[tensor.elem_type], dims if ranked else None, rows.get(value.name)
-        )
+        yield Input(value.name, dtypes[tensor.elem_type], _dimensions(value), rows.get(value.name))
 
 
 def _precision(proto: onnx.ModelProto, operators: set[str]) -> str:
@@ -194,7 +201,8 @@ def examine(path: Path) -> Model:
     operators = {node.op_type for node in _all_nodes(proto)}
     inputs = list(_inputs(proto.graph, path))
     precision = _precision(proto, operators)
-    return Model(path, digest(digests), inputs, sorted(operators), precision, stamps)
+    outputs = {value.name: _dimensions(value) for value in proto.graph.output}
+    return Model(path, digest(digests), inputs, sorted(operators), precision, outputs, stamps)
 
 
 def _require_unchanged(model: Model) -> None:
@@ -202,8 +210,11 @@ def _require_unchanged(model: Model) -> None:
         raise InputError(f"{model.path} changed while it was being read; try again")
 
 
-def write_pinned(model: Model, shapes: Shapes, into: Path) -> None:
-    """Write a copy that accepts only ``shapes`` and does not depend on the user's files."""
+def write_pinned(model: Model, shapes: Shapes, into: Path) -> dict[str, int | None]:
+    """Write a copy that accepts only ``shapes`` and does not depend on the user's files.
+
+    A file that is already right is left alone. Returns the checksum of each, by name.
+    """
     proto, content = _parse(model.path)
     for value in proto.graph.input:
         if value.name in shapes:
@@ -227,11 +238,16 @@ def write_pinned(model: Model, shapes: Shapes, into: Path) -> None:
         for key, field in (("location", copy.name), ("offset", offset), ("length", length)):
             tensor.external_data.add(key=key, value=str(field))
 
+    checksums = {copy.name: checksum(file) for file, copy in copies.items()}
     for file, copy in copies.items():
-        if not copy.exists():
+        if checksum(copy) != checksums[copy.name]:
             with replacing(copy) as draft:
                 shutil.copyfile(file, draft)
                 _require_unchanged(model)
-    with replacing(into) as draft:
-        draft.write_bytes(proto.SerializeToString())
-        _require_unchanged(model)
+    content = proto.SerializeToString()
+    checksums[into.name] = zlib.crc32(content)
+    _require_unchanged(model)
+    if checksum(into) != checksums[into.name]:
+        with replacing(into) as draft:
+            draft.write_bytes(content)
+    return checksums

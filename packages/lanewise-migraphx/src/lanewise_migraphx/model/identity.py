@@ -3,13 +3,14 @@
 import os
 import time
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from lanewise_migraphx.decoding import decode
 from lanewise_migraphx.errors import InputError
 from lanewise_migraphx.files import digest, path_of, read_as, write_record
-from lanewise_migraphx.model.description import Input, Model, StrPath
+from lanewise_migraphx.model.description import Model, StrPath
 
 
 def _settled(model: Model, read_at_ns: int) -> bool:
@@ -20,8 +21,9 @@ def _settled(model: Model, read_at_ns: int) -> bool:
 
 
 def _recalled(record: dict[str, Any]) -> Model:
-    inputs = [Input(**fields) for fields in record["inputs"]]
-    return replace(Model(**record), path=Path(record["path"]), inputs=inputs)
+    if record["digest"] != digest(record["model"]):
+        raise ValueError("damaged")
+    return decode(Model, record["model"])
 
 
 def identify(model: StrPath, notes: Path | None = None) -> Model:
@@ -40,5 +42,6 @@ def identify(model: StrPath, notes: Path | None = None) -> Model:
     found = graph.examine(path)
     if note and note.parent.is_dir() and _settled(found, read_at_ns):
         with suppress(OSError):  # a read-only store works, at the price of hashing each time
-            write_record(note, {**asdict(found), "path": str(path)})
+            fields = {**asdict(found), "path": str(path)}
+            write_record(note, {"model": fields, "digest": digest(fields)})
     return found

@@ -27,15 +27,15 @@ def parse(value: object) -> Shape:
         if isinstance(value, str):
             text = value.strip().strip("()[]").strip().removesuffix(",")
             parts = re.split(_SEPARATOR, text) if text or not value.strip() else []
-            shape = tuple(int(part) if part.isdecimal() else 0 for part in parts)
+            shape = tuple(int(part) if part.isdecimal() else -1 for part in parts)
         else:
             sizes: list[Any] = list(value) if isinstance(value, Iterable) else [value]
             shape = tuple(map(operator.index, sizes))
     except (TypeError, ValueError):
-        shape = (0,)
-    if min(shape, default=1) < 1:
+        shape = (-1,)
+    if min(shape, default=0) < 0:
         raise InputError(
-            f"{value!r} is not a shape: give whole sizes from 1 up, as 1x3x224x224 or 1,3,224,224"
+            f"{value!r} is not a shape: give whole sizes from 0 up, as 1x3x224x224 or 1,3,224,224"
         )
     if len(shape) > MOST_DIMENSIONS:
         raise InputError(f"a shape has at most {MOST_DIMENSIONS} dimensions, not {len(shape)}")

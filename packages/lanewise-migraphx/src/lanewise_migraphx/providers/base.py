@@ -1,8 +1,7 @@
 """The interface of a provider, and what the GPU providers share."""
 
-import importlib
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -16,6 +15,11 @@ from lanewise_migraphx.records import Candidate, Placement, Stack
 
 Session = Any  # onnxruntime is imported only when needed, and has no type information
 CPU = "CPUExecutionProvider"
+GPU_WHEELS = (
+    "onnxruntime-migraphx (ROCm 7.1 to 7.14) or onnxruntime-rocm (up to 7.0), from "
+    "repo.radeon.com/rocm/manylinux or, from 7.14, rocm.frameworks.amd.com/whl-multi-arch; after "
+    "7.14, onnxruntime with AMD's plugin onnxruntime-ep-migraphx or onnxruntime-ep-amdgpu"
+)
 NEVER_SILENT = 'To run on the CPU instead, ask for it: --provider cpu, or provider="cpu"'
 
 
@@ -50,12 +54,13 @@ class Machine:
 
 def runtime() -> Any:
     try:
-        return importlib.import_module("onnxruntime")
+        import onnxruntime
     except ImportError as error:
         raise ProviderError(
-            f"ONNX Runtime cannot be imported ({error}). Install one wheel: onnxruntime-migraphx "
-            "for ROCm 7, onnxruntime-rocm for ROCm 6, or onnxruntime for the CPU"
+            f"ONNX Runtime cannot be imported ({error}). For a GPU, install {GPU_WHEELS}. "
+            "For the CPU, install onnxruntime"
         ) from None
+    return onnxruntime
 
 
 def wheel() -> str:
@@ -88,14 +93,20 @@ class Provider(ABC):
     def load(self, recipe: Recipe, options: Any) -> Session:
         """A session from a program that ``compile`` saved."""
 
-    def keep(
-        self, session: Session, program: Path, placement: Placement, deferred: bool
-    ) -> str | None:
-        """Finish saving after the first run, or say why the program must not be loaded again.
+    def keep(self, session: Session, program: Path, placement: Placement) -> str | None:
+        """Finish saving after the first run, or say why the program must not be loaded again."""
+        return None
 
-        ``deferred`` says that files were saved during that run.
+    def confuses(self, graph: Path, placement: Placement, on_cpu: Iterable[str] = ()) -> str | None:
+        """Why a saved program could be run on shapes that it is not for, if it could.
+
+        ``on_cpu`` names the nodes that were left to the CPU, where those are known.
         """
         return None
+
+    def unsupported(self, recipe: Recipe, log: Path) -> list[str]:
+        """The operator of each node that the provider refuses, if it will tell ``log``."""
+        return []
 
     def _create(self, graph: Path, options: Any, settings: Mapping[str, str] | None) -> Session:
         """Open a session without any of ONNX Runtime's fallbacks to the CPU.
@@ -140,17 +151,21 @@ class GpuProvider(Provider):
             )
         return path
 
+    def load_libraries(self) -> list[libraries.Library]:
+        return libraries.load_for(self.library())
+
     def _precisions(self) -> list[str]:
         return []
 
     def _survey(self) -> Machine:
+        loaded = self.load_libraries()
         library = self.library()
-        loaded = libraries.load_for(library)
         if errors := [item.error for item in loaded if item.error]:
             raise ProviderError(
                 f"{self.ort_name} of {wheel()} cannot load its libraries: {'; '.join(errors)}. "
-                "Install the ROCm release that the wheel was built for, with its migraphx package, "
-                f"or add its lib folder to LD_LIBRARY_PATH. {NEVER_SILENT}"
+                "Install the ROCm release that the wheel was built for, with its migraphx package "
+                "(from pip too, if ROCm is), or add its lib folder to LD_LIBRARY_PATH. "
+                + NEVER_SILENT
             )
         # Two builds of one version number can hold different code.
         software = {"onnxruntime": wheel(), library.name: f"{library.stat().st_size} bytes"}

@@ -9,15 +9,20 @@ import mmap
 import os
 import re
 import struct
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from lanewise_migraphx.errors import ProviderError
+from lanewise_migraphx.records import AT_RUN_TIME
 
 _ROCM = re.compile(r"lib(amdhip|hip|migraphx|MIOpen|roc|rccl)")
 _SHAPES_PROGRAMS = re.compile(r"lib(amdhip|hipblas|migraphx|MIOpen|rocblas)")
 _SHT_DYNAMIC, _DT_NEEDED, _DT_RPATH, _DT_RUNPATH = 6, 1, 15, 29
 _RTLD_DI_LINKMAP = 2
+
+in_use: dict[Path, None] = {}
+"""The libraries behind this process's providers, in an order in which they can be loaded."""
 
 
 @dataclass(frozen=True)
@@ -50,7 +55,9 @@ def dependencies(library: Path) -> tuple[list[str], list[str]]:
                     if tag == _DT_NEEDED:
                         needed.append(text)
                     else:
-                        folders += text.replace("$ORIGIN", str(library.parent)).split(":")
+                        folders += re.sub(
+                            r"\$\{?ORIGIN}?", lambda _: str(library.parent), text
+                        ).split(":")
     return needed, folders
 
 
@@ -66,37 +73,73 @@ def _path_of(handle: ctypes.CDLL) -> Path:
     return Path(os.fsdecode(link.contents.name)).resolve()
 
 
-def _load(name: str, folders: list[str]) -> Library:
+def _already_loaded(name: str) -> Path | None:
     try:
-        return Library(name, _path_of(ctypes.CDLL(name, os.RTLD_NOLOAD)))
+        return _path_of(ctypes.CDLL(name, os.RTLD_NOLOAD))
     except OSError:
-        search = [*os.environ.get("LD_LIBRARY_PATH", "").split(":"), *folders]
-    files = (Path(folder, name) for folder in search if folder)
+        return None
+
+
+def _find(name: str, folders: list[str], *, load: bool) -> Library:
+    """Without ``load``, it is loaded only if nothing else can tell where it is."""
+    if path := _already_loaded(name):
+        return Library(name, path)
+    search = [*os.environ.get("LD_LIBRARY_PATH", "").split(":"), *folders]
+    path = next(filter(Path.exists, (Path(folder, name) for folder in search if folder)), None)
+    if path and not load:
+        return Library(name, path.resolve())
     try:
-        return Library(name, _path_of(ctypes.CDLL(str(next(filter(Path.exists, files), name)))))
+        return Library(name, _path_of(ctypes.CDLL(str(path or name))))
     except OSError as error:
         return Library(name, None, str(error))
 
 
-def load_for(library: Path) -> list[Library]:
+def load_for(library: Path, *, load: bool = True) -> list[Library]:
     """Load the ROCm libraries that ``library`` needs, and say how each fared."""
     try:
         needed, folders = dependencies(library)
     except (OSError, ValueError, IndexError, struct.error) as error:
         return [Library(library.name, None, f"{library} cannot be read: {error}")]
-    return [_load(name, folders) for name in needed if _ROCM.match(name)]
+    return [_find(name, folders, load=load) for name in needed if _ROCM.match(name)]
+
+
+def _closure(libraries: list[Library], found: dict[str, Path], *, load: bool) -> dict[str, Path]:
+    """Add the libraries that shape a program, each after those that it needs."""
+    for library in libraries:
+        if library.path and library.name not in found and _SHAPES_PROGRAMS.match(library.name):
+            found[library.name] = library.path
+            _closure(load_for(library.path, load=load), found, load=load)
+            found[library.name] = found.pop(library.name)
+    return found
+
+
+def _targets(linked: dict[str, Path]) -> list[Library]:
+    """MIGraphX opens its GPU target from its own folder, and with it MIOpen and the BLASes."""
+    cores = [path for name, path in linked.items() if name.startswith("libmigraphx.so")]
+    found = [path for core in cores for path in sorted(core.parent.glob("libmigraphx_gpu.so*"))]
+    return [Library(path.name, path.resolve()) for path in found[:1]]
 
 
 def versions(loaded: list[Library]) -> dict[str, str]:
     """The name and size of each library that shapes a program. ROCm's names hold its version."""
-    found: dict[str, str] = {}
-    pending = list(loaded)
-    while pending:
-        library = pending.pop()
-        if library.path and library.name not in found and _SHAPES_PROGRAMS.match(library.name):
-            found[library.name] = f"{library.path.name} ({library.path.stat().st_size} bytes)"
-            pending += load_for(library.path)
-    return dict(sorted(found.items()))
+    linked = _closure(loaded, {}, load=True)
+    everything = _closure(_targets(linked), dict(linked), load=False)
+    in_use.update((path, None) for name, path in everything.items() if _already_loaded(name))
+    return {
+        name + AT_RUN_TIME * (name not in linked): f"{path.name} ({path.stat().st_size} bytes)"
+        for name, path in sorted(everything.items())
+    }
+
+
+def preload(paths: list[str]) -> None:
+    """Load a parent's libraries, which may be PyTorch's or pip's and not what a search finds."""
+    # HIP first, or another library's search would settle which HIP it is.
+    pending = sorted(paths, key=lambda path: "libamdhip64" not in path)
+    for _ in range(len(pending)):
+        for path in list(pending):
+            with suppress(OSError):  # it may need one that comes later
+                ctypes.CDLL(path)
+                pending.remove(path)
 
 
 def gpus(loaded: list[Library]) -> list[Device]:

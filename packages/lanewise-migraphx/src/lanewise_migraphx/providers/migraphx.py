@@ -7,26 +7,34 @@ options, and unknown ones do no harm. So each setting is made by variable, in ev
 
 import importlib
 import importlib.util
+import os
+import re
+from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from lanewise_migraphx import environment
 from lanewise_migraphx.errors import ProviderError, listing
 from lanewise_migraphx.model.description import Model
-from lanewise_migraphx.providers.base import GpuProvider, Machine, Recipe, Session, runtime
+from lanewise_migraphx.providers import libraries, plugins
+from lanewise_migraphx.providers.base import (
+    GPU_WHEELS,
+    GpuProvider,
+    Machine,
+    Recipe,
+    Session,
+    runtime,
+)
 from lanewise_migraphx.records import DEFAULT, EXHAUSTIVE, Candidate, Placement
 
-PLUGIN = "onnxruntime_ep_migraphx"
+_BUILT_IN = "MIGraphXExecutionProvider"
 ONE_FILE = "program.mxr"
 
 _CONVOLUTIONS = {"Conv", "ConvTranspose", "ConvInteger", "QLinearConv"}
 _PRODUCTS = {"MatMul", "Gemm", "Einsum", "MatMulInteger", "QLinearMatMul", "LSTM", "GRU", "RNN"}
 _ATTENTION = {"Softmax", "Attention", "MultiHeadAttention", "GroupQueryAttention"}
-_SHAPE_FROM_VALUES = {
-    *("Compress", "ConstantOfShape", "Expand", "If", "Loop", "NonMaxSuppression", "NonZero"),
-    *("OneHot", "Pad", "Range", "Reshape", "Resize", "Slice", "Split", "Tile", "TopK", "Unique"),
-}
 
 
 def variables(recipe: Recipe, *, load: bool) -> dict[str, str]:
@@ -52,25 +60,30 @@ def variables(recipe: Recipe, *, load: bool) -> dict[str, str]:
 
 class MIGraphX(GpuProvider):
     name = "migraphx"
-    ort_name = "MIGraphXExecutionProvider"
-    install = (
-        "onnxruntime-migraphx (ROCm 7) or onnxruntime-rocm (ROCm 6) from "
-        "https://repo.radeon.com/rocm/manylinux/"
-    )
+    ort_name = _BUILT_IN
+    install = GPU_WHEELS
 
-    def _plugin(self) -> Path | None:
-        with suppress(ProviderError):
-            super().library()
-            return None
-        if importlib.util.find_spec(PLUGIN) is None:
-            return None
-        try:
-            return Path(importlib.import_module(PLUGIN).get_library_path())
-        except (ImportError, AttributeError, OSError) as error:
-            raise ProviderError(f"the plugin {PLUGIN} is not usable: {error}") from None
+    def _plugin(self) -> plugins.Plugin | None:
+        if self.ort_name == _BUILT_IN:
+            with suppress(ProviderError):
+                super().library()
+                return None
+        if plugin := plugins.installed(_BUILT_IN):
+            self.ort_name = plugin.ep_name
+        return plugin
 
     def library(self) -> Path:
-        return self._plugin() or super().library()
+        return plugin.backend if (plugin := self._plugin()) else super().library()
+
+    def load_libraries(self) -> list[libraries.Library]:
+        """Where ROCm is from pip, no search finds its libraries, but ``migraphx`` loads them."""
+        if not importlib.util.find_spec("rocm_sdk"):
+            loaded = super().load_libraries()
+            if not any(library.error for library in loaded):
+                return loaded
+        with suppress(ImportError, OSError):
+            importlib.import_module("migraphx")
+        return super().load_libraries()
 
     def dialect(self) -> str:
         """For people to read. What is kept follows from what the provider is seen to write."""
@@ -99,6 +112,8 @@ class MIGraphX(GpuProvider):
             (multiplies, switch("rocblas", SET_GEMM_PROVIDER="rocblas")),
             (multiplies, switch("hipblaslt", SET_GEMM_PROVIDER="hipblaslt")),
             (attends, switch("mlir-attention", MLIR_USE_SPECIFIC_OPS="attention")),
+            # From ROCm 6.4 that is the default on gfx94x, and this is what differs.
+            (attends, switch("no-mlir-attention", MLIR_USE_SPECIFIC_OPS="~attention")),
             (convolves or multiplies, switch("mlir-fusion", ENABLE_MLIR_INPUT_FUSION="1")),
             (convolves or multiplies, switch("mlir-split-k", MLIR_ENABLE_SPLITK="1")),
             (True, EXHAUSTIVE),
@@ -117,8 +132,8 @@ class MIGraphX(GpuProvider):
         plugin = self._plugin()
         with environment.overridden("ORT_MIGRAPHX_", values):
             if plugin:
-                device = self._plugin_device(plugin, recipe.device_id)
-                options.add_provider_for_devices([device], settings)
+                device = plugin.device(recipe.device_id)
+                options.add_provider_for_devices([device], settings | plugin.settings)
             session = self._create(recipe.graph, options, None if plugin else settings)
         # From 1.23 these are the values in force. Earlier builds echo under other names.
         effective = session.get_provider_options().get(self.ort_name, {})
@@ -128,26 +143,7 @@ class MIGraphX(GpuProvider):
                 raise ProviderError(f"the provider ignored ORT_MIGRAPHX_{name}={values[name]}")
         return session
 
-    def _plugin_device(self, plugin: Path, device_id: int) -> Any:
-        ort = runtime()
-        if not hasattr(ort, "get_ep_devices"):
-            raise ProviderError(f"the plugin {PLUGIN} needs onnxruntime 1.24 or later")
-
-        def offered() -> list[Any]:
-            return [device for device in ort.get_ep_devices() if device.ep_name == self.ort_name]
-
-        if not offered():
-            try:
-                ort.register_execution_provider_library(self.ort_name, str(plugin))
-            except Exception as error:
-                raise ProviderError(f"the plugin {plugin} cannot be loaded: {error}") from error
-        if device_id >= len(devices := offered()):
-            raise ProviderError(f"the plugin {PLUGIN} offers no GPU {device_id}")
-        return devices[device_id]
-
-    def keep(
-        self, session: Session, program: Path, placement: Placement, deferred: bool
-    ) -> str | None:
+    def keep(self, session: Session, program: Path, placement: Placement) -> str | None:
         if not any(program.glob("*.mxr")):
             return "the provider saved no program"
         if (program / ONE_FILE).exists() and (placement.nodes > 1 or placement.on_cpu):
@@ -155,10 +151,30 @@ class MIGraphX(GpuProvider):
                 "the graph is split, and this provider's one-file cache would serve one part's "
                 "program for another (onnxruntime-migraphx 1.23 and later can keep it)"
             )
-        # The provider's file names do not tell shapes apart, and pinning cannot fix these.
-        if deferred and (varying := sorted(_SHAPE_FROM_VALUES & set(placement.on_cpu))):
-            return (
-                f"shapes inside the graph depend on the data ({listing(varying)}), and the "
-                "provider's cache would serve one shape's program for another"
-            )
         return None
+
+    def confuses(self, graph: Path, placement: Placement, on_cpu: Iterable[str] = ()) -> str | None:
+        """The provider's file names do not tell shapes apart, and pinning cannot fix these."""
+        if placement.nodes == 1 and not placement.on_cpu:
+            return None
+        from lanewise_migraphx.model.variation import variation
+
+        found = variation(graph)
+        if not found.reaches_provider(placement.on_cpu, on_cpu):
+            return None
+        return (
+            f"shapes inside the graph depend on the data ({listing(sorted(found.causes))}), and "
+            "the provider's cache would serve one shape's program for another"
+        )
+
+    def unsupported(self, recipe: Recipe, log: Path) -> list[str]:
+        """Some builds list them at the verbose level, and others when told to dump the model."""
+        ort, start = runtime(), log.stat().st_size
+        values = variables(replace(recipe, program=None), load=False) | {"DUMP_MODEL_OPS": "1"}
+        os.chdir(log.parent)  # where the dump goes
+        ort.set_default_logger_severity(0)
+        with suppress(ProviderError):
+            self._open(recipe, ort.SessionOptions(), values)
+        text = re.sub(r"\x1b\[[0-9;]*m", "", log.read_bytes()[start:].decode(errors="replace"))
+        listed = re.search(r"= Unsupported nodes =+(.*?)\* Unsupported nodes", text, re.S)
+        return re.findall(r"GetCapability\] (\w+)$", listed[1], re.M) if listed else []

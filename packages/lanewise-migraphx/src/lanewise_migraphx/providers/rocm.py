@@ -36,9 +36,7 @@ class Rocm(GpuProvider):
     def compile(self, recipe: Recipe, options: Any) -> Session:
         return self._open(recipe, options, search=True)
 
-    def keep(
-        self, session: Session, program: Path, placement: Placement, deferred: bool
-    ) -> str | None:
+    def keep(self, session: Session, program: Path, placement: Placement) -> str | None:
         results = [item for item in session.get_tuning_results() if item["results"]]
         (program / _RESULTS).write_text(json.dumps(results))
         return None

@@ -27,6 +27,7 @@ class Report:
     verdicts: list[Verdict]
     _tuned: Model = field(repr=False)
     _device_id: int = field(repr=False)
+    switches: dict[str, str] = field(default_factory=dict)
 
     @property
     def ok(self) -> bool:
@@ -69,14 +70,14 @@ class Report:
         here = providers.get(self.stack.provider).machine.stack(device_id)
         if here != self.stack:
             raise ProviderError(f"the search ran on {self.stack}, but this process has {here}")
-        entry = Entry(store, model, verdict.shapes, verdict.precision, here)
+        entry = Entry(store, model, verdict.shapes, verdict.precision, here, self.switches)
         return opening.open_entry(entry, device_id, verdict=verdict)
 
     def to_dict(self) -> dict[str, Any]:
         """What ``lanewise-migraphx tune --json`` prints."""
         verdicts = json.loads(json.dumps([asdict(verdict) for verdict in self.verdicts]))
         where = {"model": str(self.model), "store": str(self.store), **asdict(self.stack)}
-        return {"format": FORMAT, **where, "verdicts": verdicts}
+        return {"format": FORMAT, **where, "switches": self.switches, "verdicts": verdicts}
 
     def __str__(self) -> str:
         from lanewise_migraphx.drawing import as_text

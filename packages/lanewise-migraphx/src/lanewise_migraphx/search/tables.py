@@ -40,7 +40,8 @@ def _verdict(verdict: Verdict) -> Iterator[RenderableType]:
     own = verdict.precision == OWN_PRECISION
     yield plain(
         f"\n{describe(verdict.shapes)}; {'own precision' if own else verdict.precision}; "
-        f"{verdict.inputs} inputs; tolerance {verdict.tolerance:g}"
+        f"{verdict.inputs} inputs; "
+        + (f"tolerance {verdict.tolerance:g}" if verdict.checked else "not checked")
     )
     figures = ["p50 ms", "p90 ms", "p99 ms", "speed", "compile s", "error", "nodes", "repaid in"]
     rows = [_row(trial, verdict.winner) for trial in verdict.trials]

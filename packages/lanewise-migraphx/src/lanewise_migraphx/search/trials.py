@@ -5,19 +5,20 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from lanewise_migraphx import files
-from lanewise_migraphx.errors import InputError, ProviderError
+from lanewise_migraphx import files, providers
+from lanewise_migraphx.errors import InputError, ProviderError, RandomModelError, listing
 from lanewise_migraphx.model import feeds
 from lanewise_migraphx.model.feeds import Feeds
 from lanewise_migraphx.model.shapes import describe
 from lanewise_migraphx.providers.base import Recipe
-from lanewise_migraphx.records import DEFAULT, OWN_PRECISION, Candidate, Program, Trial, Verdict
+from lanewise_migraphx.records import DEFAULT, Candidate, Program, Trial, Verdict
 from lanewise_migraphx.search import judging
 from lanewise_migraphx.store import Entry, losers
 from lanewise_migraphx.workers import jobs, tasks, timing
-from lanewise_migraphx.workers.accuracy import TOLERANCES
+from lanewise_migraphx.workers.accuracy import tolerance_for
 from lanewise_migraphx.workers.jobs import Outcome
 from lanewise_migraphx.workers.pools import Finish, Order
+from lanewise_migraphx.workers.reference import Sample, Sampling
 
 UNFINISHED = ("skipped", "lost")
 _BUSY = 0.2
@@ -31,6 +32,7 @@ class Settings:
     tolerance: float | None
     seed: int
     fresh: bool
+    check: bool
 
 
 class Search:
@@ -38,11 +40,11 @@ class Search:
         self, entry: Entry, given: Feeds | None, settings: Settings, scratch: Path, label: str
     ) -> None:
         self.entry, self.given, self.settings, self.label = entry, given, settings, label
-        precisions = {entry.model.precision, entry.precision} - {OWN_PRECISION}
-        self.tolerance = settings.tolerance or max(TOLERANCES[name] for name in precisions)
+        self.tolerance = settings.tolerance or tolerance_for(entry.model.precision, entry.precision)
+        self._limit = self.tolerance if settings.check else None
         # A trial stands for as long as it would be checked in the same way.
         sample = feeds.fingerprint(given) if given else settings.seed
-        self._conditions = files.digest([sample, self.tolerance])
+        self._conditions = files.digest([sample, self._limit])
         self._judged_under = files.digest([self._conditions, float(settings.measure)])
         self._sample = scratch / f"{entry.folder.name}.pickle"
         self._trials: dict[str, Trial] = {}
@@ -63,7 +65,16 @@ class Search:
         winner = verdict.trial(verdict.winner)
         tried = [trial.candidate for trial in verdict.trials]
         answered = all(c in tried and self._earlier(c) for c in self.settings.candidates)
-        return verdict if answered and winner and self.entry.program(winner.candidate) else None
+        return verdict if answered and winner and self._stored(winner.candidate) else None
+
+    def _stored(self, candidate: Candidate) -> Program | None:
+        """The candidate's program, unless it is damaged or could give wrong answers."""
+        entry, program = self.entry, self.entry.sound_program(candidate)
+        if program and program.checksums is None and not program.not_kept:  # from release 0.1
+            entry.mend_graph()
+            if providers.get(entry.stack.provider).confuses(entry.graph, program.placement):
+                return None
+        return program
 
     def _resume(self) -> None:
         verdict = self.entry.verdict()
@@ -73,7 +84,7 @@ class Search:
             self._candidates = self._candidates + [winner.candidate] * (verdict.winner not in names)
         for candidate in self._candidates:
             trial = self._earlier(candidate)
-            if trial and (trial.status != "ok" or self.entry.program(candidate)):
+            if trial and (trial.status != "ok" or self._stored(candidate)):
                 self._trials[candidate.name] = trial
         # Where nothing passed the machine may have been at fault, and a repeat is a retry.
         if len(self._trials) == len(self._candidates) and not judging.finalists(self.trials):
@@ -89,23 +100,39 @@ class Search:
 
     def _order(self, name: str, task: tasks.Task, finish: Finish) -> Order:
         directory, timeout = self.entry.graph.parent, self.settings.timeout
-        return Order(f"{self.label}{name}", task, directory, timeout, finish)
+        return Order(f"{self.label}{name}", task, directory, timeout, finish, self.entry.variables)
 
     def reference(self) -> Order:
         entry = self.entry
         entry.prepare()
-        task = tasks.Reference(
-            entry.graph, entry.model.inputs, entry.shapes, self.given, self.settings.seed
+        sampling = Sampling(
+            entry.graph,
+            entry.model.inputs,
+            entry.shapes,
+            self.given,
+            self.settings.seed,
+            self.tolerance,
         )
+        task = tasks.Reference(sampling, self.settings.check)
         return self._order("reference", task, self._finish_reference)
 
     def _finish_reference(self, outcome: Outcome, folder: Path) -> str:
         if outcome.status != "ok":
             kind = InputError if outcome.status == "failed" else ProviderError
             raise kind(f"{self.entry.model.path} ({describe(self.entry.shapes)}): {outcome.detail}")
+        sample: Sample = outcome.value
+        if sample.is_random and self.settings.check:
+            from lanewise_migraphx.model.variation import RANDOM
+
+            causes = sorted(RANDOM.intersection(self.entry.model.operators))
+            raise RandomModelError(
+                f"{self.entry.model.path} is random{f' ({listing(causes)})' * bool(causes)}: two "
+                "runs on the same inputs differ, so no candidate can be checked. To time them "
+                "without the check, pass --no-check or check=False"
+            )
         (folder / tasks.SAMPLE).rename(self._sample)
-        if outcome.value:
-            self.entry.keep_warm_up_feeds(outcome.value)
+        if sample.is_particular:
+            self.entry.keep_warm_up_feeds(sample.values)
         return "ok"
 
     def _not_kept(self) -> str | None:
@@ -119,18 +146,16 @@ class Search:
                 reason = "its switches reach a session only through a stored program"
                 yield self._record(Trial(candidate, "unusable", reason))
                 continue
-            stored = None if self.settings.fresh else self.entry.program(candidate)
+            stored = None if self.settings.fresh else self._stored(candidate)
             if stored and not stored.not_kept:
                 recipe = self.entry.recipe(stored)
             else:
                 stored = None
                 recipe = Recipe(self.entry.graph, candidate, self.entry.precision, None)
             seconds = self.settings.measure / 4
-            task = tasks.Try(
-                self.entry.stack, recipe, stored, self._sample, self.tolerance, seconds
-            )
+            task = tasks.Try(self.entry.stack, recipe, stored, self._sample, self._limit, seconds)
             order = self._order(candidate.name, task, partial(self._finish_trial, candidate))
-            yield replace(order, variables=candidate.switches)
+            yield replace(order, variables=candidate.switches | order.variables)
 
     def _record(self, trial: Trial) -> Trial:
         self._trials[trial.candidate.name] = trial
@@ -195,6 +220,8 @@ class Search:
                 f" Other processes took {self._race.other_load:.0%} of the CPU during the final, "
                 "so an idle machine may judge differently."
             )
+        if not self.settings.check:
+            summary += " No output was checked."
         if self._final_fault:
             summary += f" The final did not finish: {self._final_fault}."
         if left := sum(trial.status in UNFINISHED for trial in self.trials):
@@ -212,6 +239,7 @@ class Search:
             decision.noise,
             self._not_kept(),
             decision.trials,
+            self.settings.check,
         )
         if not unbeaten:
             self.entry.record_verdict(self.verdict, self._judged_under)

@@ -1,13 +1,13 @@
 """``tune()``: search, check, judge and keep."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from itertools import chain, zip_longest
 from pathlib import Path
 from typing import Any
 
-from lanewise_migraphx import files, providers
+from lanewise_migraphx import environment, files, providers
 from lanewise_migraphx.errors import InputError, listing
 from lanewise_migraphx.model import feeds
 from lanewise_migraphx.model.description import StrPath
@@ -124,6 +124,8 @@ def tune(
     devices: Sequence[int] | None = None,
     cluster: Any = None,
     progress: bool = True,
+    switches: Mapping[str, object] | None = None,
+    check: bool = True,
 ) -> Report:
     """Find the fastest correct configuration for each set of shapes, and store it.
 
@@ -147,6 +149,8 @@ def tune(
         devices: The GPUs to use. The default is all that are like the first.
         cluster: A Dask client, cluster or scheduler address to run the trials on.
         progress: Whether to show progress on stderr.
+        switches: ``MIGRAPHX_`` variables for every compile. Each set has a search of its own.
+        check: ``False`` times the candidates without checking them, as a random model needs.
 
     Raises:
         InputError, ProviderError, StoreError: The message names the cause. A candidate's
@@ -160,6 +164,7 @@ def tune(
         check_positive("tolerance", tolerance)
     if not isinstance(seed, int) or seed < 0:
         raise InputError(f"seed must be a whole number from 0 up, not {seed!r}")
+    fixed = environment.checked_switches(switches)
     kept = Store(store)
     found = identify(model, kept.notes)
     pairs = feeds.pair(shapes, inputs, found.inputs)
@@ -174,11 +179,12 @@ def tune(
         pool = held.enter_context(closing(_pool(chosen, devices, cluster, scratch, shown, timeout)))
         asked = _several(precision) or [None]
         precisions = dict.fromkeys(check_precision(name, found, pool.machine) for name in asked)
-        offered = _select(chosen.candidates(found, pool.machine), candidates)
-        settings = Settings(offered, timeout, measure, tolerance, seed, fresh)
+        possible = chosen.candidates(found, pool.machine)
+        offered = _select([c for c in possible if not c.switches.keys() & fixed], candidates)
+        settings = Settings(offered, timeout, measure, tolerance, seed, fresh, check)
 
         wanted = [
-            (Entry(kept, found, pinned, name, pool.stack), given)
+            (Entry(kept, found, pinned, name, pool.stack, fixed), given)
             for pinned, given in pairs
             for name in precisions
         ]
@@ -192,4 +198,4 @@ def tune(
 
     verdicts = [search.verdict for search in searches if search.verdict]
     device_id = devices[0] if devices else 0
-    return Report(found.path, kept.root, pool.stack, verdicts, found, device_id)
+    return Report(found.path, kept.root, pool.stack, verdicts, found, device_id, fixed)

@@ -13,6 +13,10 @@ TOLERANCES = {"fp32": 1e-3, "fp16": 4e-2, "bf16": 1.5e-1, "int8": 1.5e-1}
 _MASKED = -1e4
 
 
+def tolerance_for(*precisions: str) -> float:
+    return max(TOLERANCES.get(name, 0) for name in precisions)
+
+
 def flatten(name: str, value: object) -> Iterator[tuple[str, NDArray[Any]]]:
     """The arrays in an output, which may be a sequence or a map."""
     if isinstance(value, list | Mapping):

@@ -14,10 +14,11 @@ from pathlib import Path
 from typing import Any
 
 from lanewise_migraphx import environment
-from lanewise_migraphx.records import Status
+from lanewise_migraphx.providers import libraries
+from lanewise_migraphx.records import INTERRUPTIONS, Status
 from lanewise_migraphx.workers import tasks
 
-TASK, OUTCOME, LOG = "task.pickle", "outcome.pickle", "log"
+TASK, OUTCOME, LOG = "task.pickle", "outcome.pickle", tasks.LOG
 _POLL_SECONDS = 0.25
 # `python -P -m MODULE`, which Python 3.10 lacks: the working folder must not shadow a module.
 _START = """
@@ -60,6 +61,10 @@ def _environment(job: Job) -> dict[str, str]:
         visible = variables.get("HIP_VISIBLE_DEVICES") or visible
         device = visible.split(",")[job.device_id].strip() if visible else str(job.device_id)
         variables["HIP_VISIBLE_DEVICES"] = device
+    threads = max(1, len(os.sched_getaffinity(0)) // job.neighbours)
+    limit = (variables | job.variables).get(environment.COMPILE_THREADS, "").strip()
+    if limit.isdecimal() and int(limit):
+        threads = min(threads, int(limit))
     return variables | {
         # The same modules as here, even where the path was changed at run time.
         "PYTHONPATH": os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path),
@@ -68,10 +73,8 @@ def _environment(job: Job) -> dict[str, str]:
         "MIGRAPHX_PROBLEM_CACHE": str(job.folder / "problem-cache.json"),
         "MIOPEN_USER_DB_PATH": str(job.folder / "miopen"),
         "MIOPEN_CUSTOM_CACHE_DIR": str(job.folder / "miopen"),
-        "MIGRAPHX_GPU_COMPILE_PARALLEL": str(
-            max(1, len(os.sched_getaffinity(0)) // job.neighbours)
-        ),
         **job.variables,
+        environment.COMPILE_THREADS: str(threads),
     }
 
 
@@ -89,6 +92,15 @@ def _explain(job: Job, what: str) -> str:
     doing = _read(job.folder / tasks.STAGE, 100) or "starting"
     output = _read(job.folder / LOG, 400)
     return f"{what} while {doing}" + (f"; its last output: {output}" if output else "")
+
+
+def _migraphx_cause(log: Path) -> str:
+    """MIGraphX's C interface raises only "Failed to call function", and prints the reason."""
+    with suppress(OSError), log.open(errors="replace") as lines:
+        found = (re.search(r"(?:migraphx_\w+:|MIGraphX) Error: (.+)", line) for line in lines)
+        if causes := [match[1] for match in found if match]:
+            return causes[-1][:1000]
+    return ""
 
 
 def _wait(process: "subprocess.Popen[bytes]", alive: int, job: Job) -> bool:
@@ -111,7 +123,7 @@ def run(job: Job) -> Outcome:
     try:
         with (job.folder / LOG).open("wb") as log, os.fdopen(held, "wb"):
             process = subprocess.Popen(
-                [*command, str(job.folder), str(os.getpid())],
+                [*command, str(job.folder), str(os.getpid()), *map(str, libraries.in_use)],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -136,10 +148,14 @@ def run(job: Job) -> Outcome:
     if process.returncode < 0:
         number = -process.returncode
         cause = {item.value: item.name for item in signal.Signals}.get(number, f"signal {number}")
+        if cause in INTERRUPTIONS:
+            return Outcome("lost", f"it was stopped from outside, by {cause}")
         return Outcome("crashed", _explain(job, f"killed by {cause}"))
     try:
         with (job.folder / OUTCOME).open("rb") as file:
             outcome: Outcome = pickle.load(file)
     except (OSError, EOFError, pickle.UnpicklingError):
         return Outcome("crashed", _explain(job, f"exited with status {process.returncode}"))
+    if outcome.status == "failed" and (cause := _migraphx_cause(job.folder / LOG)):
+        return Outcome("failed", f"{outcome.detail}; MIGraphX says: {cause}")
     return outcome

@@ -1,4 +1,4 @@
-"""The process that runs one task: ``python -m lanewise_migraphx.workers.process FOLDER PARENT``."""
+"""The process that runs one task. Its arguments: its folder, its parent, and libraries to load."""
 
 import ctypes
 import os
@@ -10,6 +10,7 @@ import traceback
 from pathlib import Path
 
 from lanewise_migraphx.errors import Error
+from lanewise_migraphx.providers import libraries
 from lanewise_migraphx.workers import jobs, tasks
 
 _PR_SET_PDEATHSIG = 1
@@ -30,11 +31,12 @@ def _attempt(folder: Path) -> jobs.Outcome:
         return jobs.Outcome("failed", detail)
 
 
-def main(folder: Path, parent: int) -> None:
+def main(folder: Path, parent: int, parents_libraries: list[str]) -> None:
     # An orphan would hold a GPU for hours, and spoil the timings of the resumed search.
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     os.kill(parent, 0)  # raises if the parent had gone already
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    libraries.preload(parents_libraries)
     outcome = _attempt(folder)
     with (folder / jobs.OUTCOME).open("wb") as file:
         pickle.dump(outcome, file)
@@ -43,4 +45,4 @@ def main(folder: Path, parent: int) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), int(sys.argv[2]))
+    main(Path(sys.argv[1]), int(sys.argv[2]), sys.argv[3:])

@@ -4,6 +4,7 @@ import json
 import pickle
 import time
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -11,16 +12,15 @@ from typing import Any
 
 from lanewise_migraphx import providers
 from lanewise_migraphx.errors import Error, InputError, ProviderError
-from lanewise_migraphx.files import contents
-from lanewise_migraphx.model import feeds
-from lanewise_migraphx.model.description import Input
+from lanewise_migraphx.files import checksum, contents
 from lanewise_migraphx.model.feeds import Feeds
-from lanewise_migraphx.model.shapes import Shapes
-from lanewise_migraphx.providers.base import CPU, NEVER_SILENT, Provider, Recipe, Session, runtime
+from lanewise_migraphx.providers.base import NEVER_SILENT, Provider, Recipe, Session, runtime
 from lanewise_migraphx.records import Placement, Program, Stack, Trial
 from lanewise_migraphx.workers import accuracy, timing
+from lanewise_migraphx.workers.reference import Sample, Sampling, outputs_of
 
-STAGE, DRAFT, SAMPLE = "stage", "draft", "sample.pickle"
+STAGE, DRAFT, SAMPLE, LOG = "stage", "draft", "sample.pickle", "log"
+LOADING = "loading the saved program"
 NEEDS_INPUTS = ". If the model needs particular values, pass them as inputs="
 
 
@@ -39,82 +39,54 @@ def _provider(stack: Stack) -> Provider:
     return provider
 
 
-def _outputs(session: Session, values: Feeds) -> accuracy.Outputs:
-    pairs = zip(session.get_outputs(), session.run(None, values), strict=True)
-    return dict(part for output, value in pairs for part in accuracy.flatten(output.name, value))
-
-
-def _placement(profile: Path, provider: Provider) -> Placement:
-    """Where the nodes ran. Only the profile says so in every generation."""
+def _placement(profile: Path, provider: Provider) -> tuple[Placement, list[str]]:
+    """Where the nodes ran, and the names of those on the CPU. Only a profile always says so."""
     nodes = {
-        event["name"]: event["args"]
+        event["name"].removesuffix("_kernel_time"): event["args"]
         for event in json.loads(profile.read_text(errors="replace"), strict=False)
         if event.get("cat") == "Node" and "provider" in event.get("args", {})
     }
-    work = [node for node in nodes.values() if not node["op_name"].startswith("Memcpy")]
-    elsewhere = Counter(node["op_name"] for node in work if node["provider"] != provider.ort_name)
-    placement = Placement(len(work) - elsewhere.total(), dict(elsewhere.most_common()))
-    if provider.on_gpu and not placement.nodes:
-        counts = ", ".join(f"{count} {name}" for name, count in elsewhere.most_common(8))
-        raise UnplacedError(
-            f"{provider.ort_name} took none of the graph, so all of it would run on the CPU "
-            f"({counts or 'no nodes'}). MIGraphX declines a graph with more than 10 unsupported "
-            "nodes, or with only small supported parts. Export the model without those "
-            f"operators, or install a later onnxruntime-migraphx. {NEVER_SILENT}"
-        )
-    return placement
+    work = {name: node for name, node in nodes.items() if not node["op_name"].startswith("Memcpy")}
+    elsewhere = [name for name, node in work.items() if node["provider"] != provider.ort_name]
+    operators = Counter(work[name]["op_name"] for name in elsewhere)
+    return Placement(len(work) - len(elsewhere), dict(operators.most_common())), elsewhere
+
+
+def _unplaced(provider: Provider, refused: list[str], placement: Placement) -> UnplacedError:
+    def tally(counts: Mapping[str, int]) -> str:
+        return ", ".join(f"{count} {name}" for name, count in sorted(counts.items())) or "no nodes"
+
+    cause = (
+        f"It does not support these nodes: {tally(Counter(refused))}"
+        if refused
+        else f"It does not say which of these it refuses: {tally(placement.on_cpu)}"
+    )
+    return UnplacedError(
+        f"{provider.ort_name} took none of the graph, so all of it would run on the CPU. {cause}. "
+        "MIGraphX declines a graph with more than 10 unsupported nodes, or with only small "
+        "supported parts. Export the model without those operators, or install a later "
+        f"provider. {NEVER_SILENT}"
+    )
 
 
 @dataclass(frozen=True)
 class Reference:
-    """Find valid inputs, and the CPU provider's answer to them with no optimisation at all."""
+    """Find valid inputs and the right answer to them, and leave those in the job's folder."""
 
-    graph: Path
-    inputs: list[Input]
-    shapes: Shapes
-    given: Feeds | None
-    seed: int
+    sampling: Sampling
+    check: bool
 
-    def run(self, folder: Path) -> Feeds | None:
-        """Leaves the sample in ``folder``. Returns its inputs if no simpler ones will do."""
+    def run(self, folder: Path) -> Sample:
         _announce(folder, "running the reference on the CPU")
-        ort = runtime()
-        options = ort.SessionOptions()
-        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         try:
-            session = ort.InferenceSession(str(self.graph), options, providers=[CPU])
-        except Exception as error:
-            raise InputError(f"the CPU provider cannot load the model: {error}") from error
-        values, expected = self._sample(session)
+            sample = self.sampling.sample()
+        except InputError:
+            if self.check:
+                raise
+            sample = self.sampling.without_an_answer()
         with (folder / SAMPLE).open("wb") as file:
-            pickle.dump((values, expected), file)
-        try:
-            session.run(None, feeds.constant(self.inputs, self.shapes))
-        except Exception:
-            return values
-        return None
-
-    def _sample(self, session: Session) -> tuple[Feeds, accuracy.Outputs]:
-        choices = [self.given] if self.given else feeds.seeded(self.inputs, self.shapes, self.seed)
-        fallback, refusal = None, None
-        for values in choices:
-            try:
-                expected = _outputs(session, values)
-            except Exception as error:
-                refusal = refusal or error
-                continue
-            if accuracy.all_finite(expected):
-                return values, expected
-            fallback = fallback or (values, expected)
-        if fallback and accuracy.any_comparable(fallback[1]):
-            return fallback
-        cause = "every output is NaN or infinite" if fallback else refusal
-        if self.given:
-            raise InputError(f"the model does not run on the given inputs: {cause}")
-        raise InputError(
-            "the model does not run on generated inputs of these shapes; check the shapes, or "
-            f"give real inputs (--inputs FILE.npz, or inputs=): {cause}"
-        )
+            pickle.dump((sample.values, sample.expected), file)
+        return replace(sample, values=sample.values if sample.is_particular else {}, expected={})
 
 
 @dataclass(frozen=True)
@@ -128,8 +100,8 @@ class Compile:
     def run(self, folder: Path) -> Program:
         return self.build(folder)[0]
 
-    def build(self, folder: Path) -> tuple[Program, Session]:
-        """The program, and a warm session that is opened as every later one will be."""
+    def build(self, folder: Path) -> tuple[Program, Session | None]:
+        """The program, and a warm session that is like every later one, if this one is."""
         _announce(folder, "compiling")
         provider = _provider(self.stack)
         draft = folder / DRAFT / "files"
@@ -141,38 +113,48 @@ class Compile:
 
         start = time.perf_counter()
         session = provider.compile(recipe, options)
-        before_run = contents(draft)
         # Some graphs compile only now, and some that the provider has accepted fail only now.
         _announce(folder, "making the first run")
         session.run(None, self.values)
         seconds = time.perf_counter() - start
 
-        placement = _placement(Path(session.end_profiling()), provider)
-        not_kept = provider.keep(session, draft, placement, contents(draft) != before_run)
+        placement, on_cpu = _placement(Path(session.end_profiling()), provider)
+        if provider.on_gpu and not placement.nodes:
+            raise _unplaced(provider, provider.unsupported(recipe, folder / LOG), placement)
+        confused = provider.confuses(recipe.graph, placement, on_cpu)
+        not_kept = provider.keep(session, draft, placement) or confused
         if not_kept:
             for name in contents(draft):
                 (draft / name).unlink()
         else:
-            _announce(folder, "loading the saved program")
+            _announce(folder, LOADING)
             del session
             session = load(provider, recipe, self.values)
         sizes = {name: size for name, (size, _) in contents(draft).items()}
-        return Program(recipe.candidate, seconds, placement, sizes, not_kept), session
+        checksums = {name: checksum(draft / name) for name in sizes}
+        program = Program(recipe.candidate, seconds, placement, sizes, not_kept, checksums)
+        return program, None if confused else session
 
 
 class RecompiledError(ProviderError):
     """The provider could not use a saved program, and compiled another in its place."""
 
 
+def is_beyond_the_program(error: Error, provider: Provider) -> bool:
+    """Running out of GPU memory, say, is no reason to throw away hours of tuning."""
+    return provider.on_gpu and not isinstance(error, RecompiledError)
+
+
 def load(provider: Provider, recipe: Recipe, values: Feeds) -> Session:
     """A warm session, which is proved to run the saved program if there is one."""
-    before = recipe.program and contents(recipe.program)
+    watched = recipe.program if provider.on_gpu else None  # the CPU provider never compiles unasked
+    before = watched and contents(watched)
     session = provider.load(recipe, runtime().SessionOptions())
     try:
         session.run(None, values)
     except Exception as error:
         raise InputError(f"the first run failed: {error}{NEEDS_INPUTS}") from error
-    if recipe.program and contents(recipe.program) != before:
+    if watched and contents(watched) != before:
         raise RecompiledError(f"the provider compiled again instead of loading {recipe.program}")
     return session
 
@@ -191,22 +173,28 @@ class Try:
     recipe: Recipe
     stored: Program | None
     sample: Path
-    tolerance: float
+    tolerance: float | None
+    """``None`` for no check."""
     seconds: float
 
     def run(self, folder: Path) -> tuple[Trial, Program]:
         values, expected = _read_sample(self.sample)
         program, session = self.stored, None
         if program:
-            _announce(folder, "loading the saved program")
+            _announce(folder, LOADING)
             try:
                 session = load(_provider(self.stack), self.recipe, values)
             except Error:
                 program = None
+            # Without checksums, only its answers can show that it is damaged.
+            if program and program.checksums is None and self._check(session, values, expected)[1]:
+                program = None
         if program is None:
             program, session = Compile(self.stack, self.recipe, values).build(folder)
+        if session is None:
+            session = load(_provider(self.stack), replace(self.recipe, program=None), values)
         _announce(folder, "checking and timing")
-        error, fault = accuracy.compare(_outputs(session, values), expected, self.tolerance)
+        error, fault = self._check(session, values, expected)
         trial = Trial(
             program.candidate, "wrong", fault, program.compile_seconds, program.placement, error
         )
@@ -214,6 +202,13 @@ class Try:
             times = timing.sample(_runner(session, values), self.seconds, 5)
             trial = replace(trial, status="ok", latency=timing.latency([times]))
         return trial, program
+
+    def _check(
+        self, session: Session, values: Feeds, expected: accuracy.Outputs
+    ) -> tuple[float | None, str | None]:
+        if self.tolerance is None:
+            return None, None
+        return accuracy.compare(outputs_of(session, values), expected, self.tolerance)
 
 
 def _runner(session: Session, values: Feeds) -> "partial[Any]":
@@ -238,4 +233,30 @@ class Final:
         return timing.interleave(runs, self.seconds)
 
 
-Task = Reference | Compile | Try | Final
+@dataclass(frozen=True)
+class Vet:
+    """Hold a program that has no checksums to the reference. Returns what is wrong with it."""
+
+    stack: Stack
+    recipe: Recipe
+    sampling: Sampling
+
+    def run(self, folder: Path) -> str | None:
+        _announce(folder, "running the reference on the CPU")
+        try:
+            sample = self.sampling.sample()
+        except InputError:
+            return None
+        _announce(folder, LOADING)
+        provider = _provider(self.stack)
+        try:
+            outputs = outputs_of(load(provider, self.recipe, sample.values), sample.values)
+        except Error as error:
+            if is_beyond_the_program(error, provider):
+                raise
+            return str(error)
+        _, fault = accuracy.compare(outputs, sample.expected, self.sampling.tolerance)
+        return None if sample.is_random else fault
+
+
+Task = Reference | Compile | Try | Final | Vet
