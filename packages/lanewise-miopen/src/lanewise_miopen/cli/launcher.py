@@ -27,6 +27,7 @@ def run(
     command: list[str], store: str | None, merge_every: str | None = None, also: str | None = None
 ) -> int:
     """Return the command's exit status, or die by the signal that killed it."""
+    gc.freeze()  # spares every collection, the last included, a visit to all that is loaded
     session = Session(store, merge_every=merge_every, also=also)
     environment = dict(os.environ)
     claims = []
@@ -68,7 +69,7 @@ def run(
             session.notes += pitfalls.shared_by_children(worker.path) if descendants.spawned else ()
     session.finish()
     tell(*session.take_messages())
-    gc.freeze()  # spares the interpreter a last, pointless collection
+    gc.freeze()
     if status < 0:
         _die_by(-status)
     return status if status >= 0 else 128 - status

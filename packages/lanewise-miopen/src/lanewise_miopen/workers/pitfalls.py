@@ -44,12 +44,12 @@ def node_local(store: Store, *, named: bool) -> Iterator[str]:
 def in_command(command: Sequence[str]) -> Iterator[str]:
     """What shows in a command's words, and in the scripts among them."""
     for word in command[:32]:
-        text, is_script = _script(word) or word, os.path.isfile(word)
-        for name in (name for name in _VARIABLES if name in text):
+        script = _script(word)
+        for name in (name for name in _VARIABLES if name in (script or word)):
             import re
 
-            if re.search(_SETS.format(name), text):
-                yield redirected(name, word if is_script else "the command")
+            if re.search(_SETS.format(name), script or word):
+                yield redirected(name, word if script else "the command")
     launcher = next((w for w in map(os.path.basename, command[:3]) if w in _LAUNCHERS), None)
     if launcher and not any("lanewise-miopen" in word.replace("_", "-") for word in command[1:]):
         yield (
@@ -105,6 +105,7 @@ def shared_by_children(worker_folder: str) -> Iterator[str]:
 
 def _script(path: str) -> str | None:
     with suppress(OSError, ValueError):
-        if os.path.isfile(path) and os.path.getsize(path) <= _SCRIPT_BYTES:
-            return files.read(path).decode(errors="replace")
+        if files.require_regular(path) <= _SCRIPT_BYTES:
+            content = files.read(path)
+            return None if b"\0" in content else content.decode(errors="replace")
     return None
