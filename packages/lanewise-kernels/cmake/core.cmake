@@ -26,6 +26,10 @@ set(avx2_flags -mavx2 -mfma -mf16c -mbmi -mbmi2)
 set(avx512_flags ${avx2_flags} -mavx512f -mavx512bw -mavx512dq -mavx512vl
     -mprefer-vector-width=512)
 
+# Their loops are unrolled by hand. -O3 would copy each for every flag that it tests.
+file(GLOB segment_kernels csrc/segment/*_kernel.cpp)
+set_source_files_properties(${segment_kernels} PROPERTIES COMPILE_OPTIONS -O2)
+
 foreach(isa IN LISTS isas)
   add_library(kernels_${isa} OBJECT ${kernel_sources})
   target_include_directories(kernels_${isa} PRIVATE csrc)

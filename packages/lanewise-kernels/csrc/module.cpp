@@ -9,6 +9,7 @@
 
 namespace lanewise {
 void bind_scatter(nanobind::module_& module);
+void bind_segment(nanobind::module_& module);
 void bind_loss(nanobind::module_& module);
 void bind_huge_zeros(nanobind::module_& module);
 }  // namespace lanewise
@@ -30,4 +31,5 @@ NB_MODULE(_core, module) {
   bind_huge_zeros(module);
   bind_loss(module);
   bind_scatter(module);
+  bind_segment(module);
 }

@@ -177,6 +177,21 @@ LANEWISE_INLINE Vec<T> load(const T* from, int count) {
   } else {
     return _mm512_maskz_loadu_pd(mask, from);
   }
+#elif defined(__AVX2__)
+  using Words = VecOf<int32_t, 8>;
+  const int words = count * sizeof(T) / 4;
+  const auto mask = (__m256i)(Words{0, 1, 2, 3, 4, 5, 6, 7} < words);
+  const int* start = reinterpret_cast<const int*>(from);
+  if constexpr (sizeof(T) == 2) {
+    auto bits = (HalfBits)_mm_maskload_epi32(start, _mm256_castsi256_si128(mask));
+    if (count & 1) {
+      const auto last = HalfBits{0, 1, 2, 3, 4, 5, 6, 7} == uint16_t(count - 1);
+      bits |= (HalfBits)last & from[count - 1].bits;
+    }
+    return unpack<T>(bits);
+  } else {
+    return (Vec<T>)_mm256_maskload_epi32(start, mask);
+  }
 #else
   T padded[kLanes<T>] = {};
   for (int i = 0; i < kLanes<T>; ++i) {

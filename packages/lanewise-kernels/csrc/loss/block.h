@@ -3,8 +3,8 @@
 
 #include <algorithm>
 
+#include "base/vec_math.h"
 #include "loss/kernels.h"
-#include "loss/vec_math.h"
 
 namespace lanewise::LANEWISE_ISA {
 

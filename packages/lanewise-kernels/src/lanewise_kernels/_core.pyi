@@ -64,3 +64,35 @@ def scatter_add(
     parallel_from: int,
     strategy: str | None,
 ) -> None: ...
+
+_Index = tuple[int, bool, int, int, int, str]
+_Segments = tuple[int, ...]
+_Messages = tuple[str, int, int, int, int, int]
+
+def segment_keys(index: _Index, keys: int, threads: int, /) -> None: ...
+def segment_prepare(index: _Index, segments: _Segments, threads: int, /) -> None: ...
+def segment_reduce(
+    messages: _Messages,
+    segments: _Segments,
+    reduction: int,
+    out: int,
+    initial: int,
+    include_initial: bool,
+    tally: int,
+    tallies: int,
+    threads: int,
+    /,
+) -> None: ...
+def segment_reduce_winners(
+    messages: _Messages, by_row: _Segments, shares: int, extremes: int, out: int, threads: int, /
+) -> None: ...
+def segment_spread(
+    messages: _Messages, segments: _Segments, shares: int, extremes: int, out: int, threads: int, /
+) -> None: ...
+def segment_dots(
+    messages: _Messages, segments: _Segments, shares: int, extremes: int, out: int, threads: int, /
+) -> None: ...
+def segment_softmax(values: _Messages, segments: _Segments, out: int, threads: int, /) -> None: ...
+def segment_softmax_backward(
+    output: _Messages, segments: _Segments, grad: int, out: int, threads: int, /
+) -> None: ...

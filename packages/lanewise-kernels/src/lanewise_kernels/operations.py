@@ -10,6 +10,10 @@ from types import ModuleType
 
 FAMILIES: dict[str, tuple[str, ...]] = {
     "scatter": ("index_put", "index_add", "scatter_add", "embedding"),
+    "segment": (
+        *("scatter_reduce", "index_reduce", "embedding_bag"),
+        *("segment_reduce", "segment_softmax", "gather_reduce"),
+    ),
     "loss": ("nll_loss", "cross_entropy"),
 }
 """Each family of kernels, with the operations that it serves."""

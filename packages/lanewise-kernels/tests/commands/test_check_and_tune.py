@@ -156,7 +156,7 @@ def test_tune_saves_what_it_reports_and_calls_then_follow_it(monkeypatch, capsys
     assert main(["tune", *SMALL, "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
     saved = json.loads(profile_path(host_cpu()).read_text())["settings"]
-    assert set(saved) == {"scatter.cpu", "loss.cpu"}
+    assert set(saved) == {f"{family}.cpu" for family in FAMILIES}
     assert all(saved[row["section"]][row["setting"]] == row["chosen"] for row in report["findings"])
     assert LossCpuTuning.on(host_cpu()).nll_stock_below == 256
     with counted("nll_loss") as after:

@@ -43,13 +43,14 @@ def use_backend(backend: Literal["cpu", "triton"]) -> Iterator[None]:
         forced = previous
 
 
-def place_of(tensor: torch.Tensor) -> Place:
-    """The backend that can serve this tensor's device and dtype, whatever its size."""
+def place_of(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> Place:
+    """The backend that can serve this tensor's device and dtype (or another), whatever its size."""
     if tensor.layout != torch.strided or tensor.is_nested:
         return Place("stock", "the tensor is not dense")
     device_type = "cpu" if tensor.is_cpu else "cuda" if tensor.is_cuda else tensor.device.type
     takes_cpu_tensors = forced == "triton" and gpu_for_cpu_tensors() is not None
-    return _place(device_type, tensor.dtype, forced, native.WHY_MISSING is None, takes_cpu_tensors)
+    dtype = dtype or tensor.dtype
+    return _place(device_type, dtype, forced, native.WHY_MISSING is None, takes_cpu_tensors)
 
 
 @functools.cache

@@ -202,6 +202,7 @@ def untraced(function: _Function) -> _Function:
 
 index_put_kernel = _find("torch.ops.aten._index_put_impl_.default")
 """What the backward of ``x[idx]`` calls. None if it is gone, and then ``enable()`` says so."""
+embedding_bag_gradient = _find("torch.ops.aten._embedding_bag_dense_backward.default")
 _destroy = _find("torch.library.Library._destroy")
 
 

@@ -16,7 +16,8 @@ from lanewise_kernels.torch._report import count
 
 ABOVE_THE_DEVICE = ("BackendSelect",)
 """The last stop before a device's kernel. Autograd, transforms and subclasses come earlier."""
-ABOVE_A_COMPOSITE = ("AutogradCPU", "AutogradCUDA", "BackendSelect")
+ABOVE_AUTOGRAD = ("AutogradCPU", "AutogradCUDA")
+ABOVE_A_COMPOSITE = (*ABOVE_AUTOGRAD, *ABOVE_THE_DEVICE)
 """Autograd would see through a composite. ``inference_mode`` skips it, and meets the last key."""
 
 
@@ -31,6 +32,8 @@ class Override:
     op: Any
     handler: Callable[..., Any]
     keys: tuple[str, ...] = ABOVE_THE_DEVICE
+    is_composite: bool = True
+    """Above autograd: whether the operator is defined by others, or has its own derivatives."""
 
 
 def passed_on(operation: str, data: torch.Tensor, why: str) -> Any:
@@ -68,7 +71,8 @@ def _kernel(override: Override, key: str) -> Callable[..., Any]:
     handler = override.handler
     this_key = getattr(torch.DispatchKey, key)
     redispatch = _compat.redispatcher(override.op)
-    composite = _compat.composite(override.op) if key.startswith("Autograd") else None
+    above_autograd = key in ABOVE_AUTOGRAD
+    composite = _compat.composite(override.op) if above_autograd and override.is_composite else None
 
     @_compat.untraced
     def kernel(keys: torch.DispatchKeySet, /, *args: Any, **kwargs: Any) -> Any:
@@ -79,6 +83,11 @@ def _kernel(override: Override, key: str) -> Callable[..., Any]:
                 return result
             if composite:
                 return composite(*args)
-            return redispatch(keys.remove(this_key), *args, **kwargs)
+            keys = keys.remove(this_key)
+            if (
+                above_autograd
+            ):  # Torch's one kernel for autograd is still at the other devices' key.
+                keys = keys.add(torch.DispatchKey.AutogradOther)
+            return redispatch(keys, *args, **kwargs)
 
     return kernel

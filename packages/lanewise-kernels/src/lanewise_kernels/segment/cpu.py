@@ -1,0 +1,136 @@
+"""The segment kernels on the CPU: calls into the C++ core. The package's docstring defines them."""
+
+from collections.abc import Sequence
+from typing import get_args
+
+import torch
+from torch import Tensor
+
+from lanewise_kernels.cpu_core import DTYPE_NAMES, address, on_huge_pages
+from lanewise_kernels.native import core
+from lanewise_kernels.segment.segments import Reduction, Segments, Tally, wide_dtype
+
+# The core numbers both in this order.
+_REDUCTIONS, _TALLIES = get_args(Reduction), get_args(Tally)
+
+
+def checked_keys(index: Tensor, size: int, name: str) -> Tensor:
+    keys = _new(index, index.shape, torch.int32)
+    core.segment_keys(_index(index, size, name), keys.data_ptr(), torch.get_num_threads())
+    return keys
+
+
+def prepare(index: Tensor, size: int, name: str) -> Segments:
+    segments = Segments(*map(on_huge_pages, Segments.empty(index, size)))
+    core.segment_prepare(_index(index, size, name), _segments(segments), torch.get_num_threads())
+    return segments
+
+
+def reduce(
+    values: Tensor,
+    segments: Segments,
+    reduction: Reduction,
+    *,
+    gather: Tensor | None = None,
+    weight: Tensor | None = None,
+    initial: Tensor | None = None,
+    include_initial: bool = False,
+    tally: Tally = "none",
+    out: Tensor | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    shape = (segments.offsets.shape[0] - 1, values.shape[1])
+    out = _new(values, shape) if out is None else out
+    tallies = None if tally == "none" else _new(values, shape, torch.int32)
+    core.segment_reduce(
+        _messages(values, gather, weight),
+        _segments(segments),
+        _REDUCTIONS.index(reduction),
+        out.data_ptr(),
+        _optional(initial),
+        include_initial,
+        _TALLIES.index(tally),
+        _optional(tallies),
+        torch.get_num_threads(),
+    )
+    return out, tallies
+
+
+def spread(
+    shares: Tensor, keys: Tensor, *, values: Tensor | None = None, extremes: Tensor | None = None
+) -> Tensor:
+    like = shares if values is None else values
+    out = _new(like, (keys.shape[0], shares.shape[1]))
+    unsorted = (keys.shape[0], shares.shape[0], address(keys), 0, 0, 0)
+    rows = address(shares), _optional(extremes), out.data_ptr()
+    core.segment_spread(_messages(like), unsorted, *rows, torch.get_num_threads())
+    return out
+
+
+def reduce_winners(
+    values: Tensor,
+    by_row: Segments,
+    target: Tensor,
+    shares: Tensor,
+    extremes: Tensor,
+    *,
+    weight: Tensor | None = None,
+) -> Tensor:
+    out = _new(values, values.shape)
+    messages = _messages(values, target, weight)
+    rows = address(shares), address(extremes), out.data_ptr()
+    core.segment_reduce_winners(messages, _segments(by_row), *rows, torch.get_num_threads())
+    return out
+
+
+def dots(
+    values: Tensor,
+    gather: Tensor,
+    segments: Segments,
+    shares: Tensor,
+    heads: int,
+    *,
+    weight: Tensor | None = None,
+    extremes: Tensor | None = None,
+) -> Tensor:
+    out = _new(values, (gather.shape[0], heads), wide_dtype(values.dtype))
+    messages = (*_messages(values, gather, weight)[:-1], heads)
+    rows = address(shares), _optional(extremes), out.data_ptr()
+    core.segment_dots(messages, _segments(segments), *rows, torch.get_num_threads())
+    return out
+
+
+def softmax(values: Tensor, segments: Segments) -> Tensor:
+    out = _new(values, values.shape)
+    threads = torch.get_num_threads()
+    core.segment_softmax(_messages(values), _segments(segments), out.data_ptr(), threads)
+    return out
+
+
+def softmax_backward(output: Tensor, grad: Tensor, segments: Segments) -> Tensor:
+    out = _new(output, output.shape)
+    rest = address(grad), out.data_ptr(), torch.get_num_threads()
+    core.segment_softmax_backward(_messages(output), _segments(segments), *rest)
+    return out
+
+
+def _new(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
+    return on_huge_pages(like.new_empty(shape, dtype=dtype))
+
+
+def _optional(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else address(tensor)
+
+
+def _index(index: Tensor, size: int, name: str) -> tuple[int, bool, int, int, int, str]:
+    return address(index), index.dtype == torch.int64, index.stride(0), index.shape[0], size, name
+
+
+def _segments(segments: Segments) -> tuple[int, ...]:
+    return segments.keys.shape[0], segments.offsets.shape[0] - 1, *map(address, segments)
+
+
+def _messages(
+    values: Tensor, gather: Tensor | None = None, weight: Tensor | None = None
+) -> tuple[str, int, int, int, int, int]:
+    rows = DTYPE_NAMES[values.dtype], address(values), values.shape[1]
+    return *rows, _optional(gather), _optional(weight), 1 if weight is None else weight.shape[1]

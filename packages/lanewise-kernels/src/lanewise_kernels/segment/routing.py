@@ -1,0 +1,53 @@
+"""Whether a reduction that ``enable()`` sees is worth taking."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from lanewise_kernels.profiles import NEVER, Tunables
+from lanewise_kernels.routing import below
+from lanewise_kernels.scatter.routing import FEW_ENTRIES
+from lanewise_kernels.segment.plan import SegmentGpuTuning
+
+NARROWEST = 8
+"""Sorting an entry costs a CPU as much as stock's whole work on a row of fewer values."""
+ROWS_PER_ENTRY = 4
+"""We visit every row of the destination. In place, stock visits only those that are named."""
+
+
+@dataclass(frozen=True)
+class SegmentCpuTuning(Tunables):
+    """The size counts elements of the source."""
+
+    section = "segment.cpu"
+    stock_below: int = 1 << 16
+
+
+class SegmentCall(NamedTuple):
+    operation: str
+    half_sum: bool
+    """A sum or mean in float16 or bfloat16."""
+    entries: int
+    width: int
+    """Values that each entry of the index stands for."""
+    rows: int
+    """Of the destination."""
+    in_place: bool = False
+    with_backward: bool = False
+    deterministic: bool = False
+
+
+def why_stock(call: SegmentCall, tuning: SegmentCpuTuning | SegmentGpuTuning) -> str | None:
+    """The reason to leave the call to stock, or None to take it."""
+    if call.half_sum and call.entries > FEW_ENTRIES:
+        return None
+    elements = call.entries * call.width
+    if call.in_place and not call.with_backward and call.rows > ROWS_PER_ENTRY * call.entries:
+        return f"stock is faster with over {ROWS_PER_ENTRY} rows for each index"
+    if isinstance(tuning, SegmentCpuTuning):
+        if call.width < NARROWEST and call.operation != "embedding_bag":
+            return f"stock is faster under {NARROWEST} values for each index"
+    elif call.operation != "embedding_bag" and not call.deterministic:  # Stock uses atomics.
+        if tuning.beats_atomics_from == NEVER:
+            return "stock's atomics are faster (beats_atomics_from)"
+        return below(elements, tuning.beats_atomics_from, "elements", "beats_atomics_from")
+    return below(elements, tuning.stock_below, "elements", "stock_below")

@@ -1,0 +1,1 @@
+"""The segment reductions, bound to torch."""
