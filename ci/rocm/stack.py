@@ -129,7 +129,8 @@ class Stack:
         """A stand-in for HIP whose device is host memory; see ``hip_stand_in.cpp``."""
         source = Path(__file__).with_name("hip_stand_in.cpp")
         flags: list[Word] = ["-Xlinker", "--version-script", "-Xlinker", source.with_suffix(".map")]
-        flags.append("-Wl,-soname,libamdhip64.so.7")
+        # The header is named so that a change to it shows in the cache's key.
+        flags += ["-Wl,-soname,libamdhip64.so.7", "-include", source.with_suffix(".h")]
         return self.compile(source, shared=True, flags=flags, name="libamdhip64.so.7")
 
     def hip_as(self, major: int) -> Path:

@@ -54,7 +54,7 @@ def test_damage_in_a_read_only_store_is_an_error_that_names_the_file(model, monk
     def refuse(*arguments, **options):  # file modes would not stop root
         raise OSError(30, "Read-only file system")
 
-    monkeypatch.setattr("os.mkdir", refuse)
+    monkeypatch.setattr(Path, "mkdir", refuse)
     with pytest.raises(StoreError, match=f"{program} is damaged"):
         session(model)
 
@@ -96,6 +96,13 @@ def test_damage_in_a_store_of_release_0_1_is_found_without_checksums(released, s
     with pytest.warns(SessionWarning, match="'no-fusion' is missing or damaged"):
         assert answer(session(model)) == 2
     assert (entry / "verdict.json").exists()
+
+
+def test_a_program_of_release_0_1_is_kept_where_a_new_one_would_fail_the_check_too(
+    released, faults
+):
+    faults.set(others="wrong")  # as fp16 may be on made-up inputs
+    assert session(released[0]).lanewise.candidate == "no-fusion"
 
 
 def wrong_types(value):

@@ -182,6 +182,7 @@ def test_a_read_only_store_serves_what_it_has(model, store, monkeypatch):
 
     for name in ("mkdir", "utime", "replace"):
         monkeypatch.setattr(os, name, refuse)
+    monkeypatch.setattr(Path, "mkdir", refuse)  # Python 3.10 holds on to the original
     assert answer(session(model, "1x4")) == 2
     with pytest.raises(StoreError, match="Read-only file system"):
         session(model, "2x4")

@@ -15,7 +15,7 @@ from lanewise_migraphx.errors import Error, InputError, ProviderError
 from lanewise_migraphx.files import checksum, contents
 from lanewise_migraphx.model.feeds import Feeds
 from lanewise_migraphx.providers.base import NEVER_SILENT, Provider, Recipe, Session, runtime
-from lanewise_migraphx.records import Placement, Program, Stack, Trial
+from lanewise_migraphx.records import DEFAULT, Placement, Program, Stack, Trial
 from lanewise_migraphx.workers import accuracy, timing
 from lanewise_migraphx.workers.reference import Sample, Sampling, outputs_of
 
@@ -256,7 +256,14 @@ class Vet:
                 raise
             return str(error)
         _, fault = accuracy.compare(outputs, sample.expected, self.sampling.tolerance)
-        return None if sample.is_random else fault
+        if not fault or sample.is_random:
+            return None
+        # These inputs may be beyond any program of this precision, and then they prove nothing.
+        recipe = replace(self.recipe, candidate=DEFAULT, program=None)
+        _, fresh = Compile(self.stack, recipe, sample.values).build(folder)
+        outputs = outputs_of(fresh, sample.values) if fresh else sample.expected
+        _, inherent = accuracy.compare(outputs, sample.expected, self.sampling.tolerance)
+        return None if inherent else fault
 
 
 Task = Reference | Compile | Try | Final | Vet

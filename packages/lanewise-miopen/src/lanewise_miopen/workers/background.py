@@ -10,7 +10,7 @@ from lanewise_miopen.report import MergeReport
 
 _PACKAGES = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
 _CHECKPOINT = (
-    f"import sys; sys.path.append({_PACKAGES!r})\n"
+    f"import sys; sys.path[:] = [*filter(None, sys.path), {_PACKAGES!r}]\n"
     "from lanewise_miopen.workers.checkpoint import main; main()"
 )
 
@@ -45,10 +45,12 @@ def ever_longer() -> Callable[[], float]:
 
 def checkpoint(folders: Sequence[str], report: MergeReport) -> list[str]:
     """Merge running workers, in another process. Returns why that failed, if it did."""
+    if getattr(sys, "frozen", False):  # its executable is the application, not Python
+        return ["a frozen application has no Python to merge with"]
     import json
     import subprocess
 
-    command = [sys.executable, "-I", "-S", "-c", _CHECKPOINT, *folders]
+    command = [sys.executable, "-S", "-c", _CHECKPOINT, *folders]
     try:
         done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True)
         answer = json.loads(done.stdout)
