@@ -32,7 +32,8 @@ adjacent columns. Where messages are compared, they are first rounded to the val
 ``dots(values, gather, segments, shares, heads, *, weight, extremes) -> (E, H), wide``
     The gradient of the weights: the sum over each head's columns of ``values[gather[e]] *
     shares[keys[e]]``. With ``extremes``, each term is multiplied by
-    ``message == extremes[keys[e]]``, ``shares`` is of the wide type, and only then is ``weight`` read.
+    ``message == extremes[keys[e]]``, ``shares`` is of the wide type, and only then is
+    ``weight`` read.
 ``softmax(values, segments) -> (E, W)``
     Over each segment, column by column. Infinities and NaN give what ``torch.softmax`` gives.
 ``softmax_backward(output, grad, segments) -> (E, W)``

@@ -1,7 +1,7 @@
 """What ``lanewise-kernels check`` and ``tune`` run for the segment kernels."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from functools import partial
 
@@ -92,8 +92,7 @@ class SegmentTrial(Trial):
                     return start.index_reduce(0, target, x, reduce, include_self=False)
             index = target[:, None].expand_as(x)
             return start.scatter_reduce(0, index, x, reduce, include_self=False)
-        function = getattr(library, operation)
-        result: Tensor
+        function: Callable[..., Tensor] = getattr(library, operation)
         if operation == "gather_reduce":
             result = function(x, source, target, nodes, weight=weight[0], reduce=reduce)
         elif operation == "segment_reduce":

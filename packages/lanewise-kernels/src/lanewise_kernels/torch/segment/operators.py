@@ -55,7 +55,7 @@ class _Saved:
             return first == entries
         messages = _weighted(self.gathered(self.values), self.weight).to(self.values.dtype)
         extremes: Tensor = self.result.index_select(0, self.keys)
-        return messages == extremes
+        return torch.eq(messages, extremes)
 
 
 def _weighted(rows: Tensor, weight: Tensor | None) -> Tensor:

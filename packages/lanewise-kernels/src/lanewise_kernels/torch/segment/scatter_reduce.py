@@ -139,7 +139,8 @@ def _as_segments(call: Call) -> tuple[Tensor, Tensor, list[Tensor]]:
     expanded, name = _is_expanded(call), f"{call.operation}: index"
     input, index, src = (each.movedim(dim, 0) for each in (input, index, src))
     if expanded:
-        line = index[(slice(None), *[0] * (index.dim() - 1))]
+        first: Any = (slice(None), *[0] * (index.dim() - 1))
+        line = index[first]
         return as_rows(input), as_rows(src), list(PREPARE(line, input.shape[0], name))
     # Every element is a row of its own.
     places = torch.arange(math.prod(input.shape[1:]), dtype=torch.int32, device=input.device)
