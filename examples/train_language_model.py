@@ -14,8 +14,8 @@ MODEL = "distilbert/distilgpt2"
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
-def train(steps: int = 4, length: int = 128) -> list[float]:
-    """The loss at each step, on a page of Python's help. Nothing in here knows about Lanewise."""
+def train(steps: int = 4, length: int = 128, fuse: bool = False) -> list[float]:
+    """The loss at each step, on a page of Python's help."""
     torch.manual_seed(0)
     text = " ".join(topics["assignment"].split())
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
@@ -24,6 +24,8 @@ def train(steps: int = 4, length: int = 128) -> list[float]:
 
     model: torch.nn.Module = AutoModelForCausalLM.from_pretrained(MODEL)
     model.to(DEVICE).train()
+    if fuse:
+        print(lw.fuse(model))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.003)
     losses = []
     for _ in range(steps):
@@ -38,5 +40,6 @@ def train(steps: int = 4, length: int = 128) -> list[float]:
 if __name__ == "__main__":
     print("stock   ", *(f"{loss:.5f}" for loss in train()))
     lw.enable()
-    print("Lanewise", *(f"{loss:.5f}" for loss in train()))
-    print(lw.stats())
+    print("enable()", *(f"{loss:.5f}" for loss in train()))
+    print("fuse()  ", *(f"{loss:.5f}" for loss in train(fuse=True)))
+    print(lw.report())

@@ -6,7 +6,15 @@ from lanewise_kernels.frameworks import require
 require("jax")
 
 from lanewise_kernels.jax._primitive import FallbackWarning
+from lanewise_kernels.jax.head.functions import linear_cross_entropy
 from lanewise_kernels.jax.loss.functions import cross_entropy, nll_loss
 from lanewise_kernels.jax.scatter.functions import index_add, take
 
-__all__ = ["FallbackWarning", "cross_entropy", "index_add", "nll_loss", "take"]
+__all__ = [
+    "FallbackWarning",
+    "cross_entropy",
+    "index_add",
+    "linear_cross_entropy",
+    "nll_loss",
+    "take",
+]

@@ -56,8 +56,9 @@ def backward(
     options: Options,
     gradient: Tensor,
 ) -> None:
-    """Fill ``gradient``, which comes from ``empty_gradient``."""
-    _move_to_fast_memory(gradient)
+    """Fill ``gradient``, which comes from ``empty_gradient`` or is ``scores`` itself."""
+    if gradient is not scores:
+        _move_to_fast_memory(gradient)
     gradient = as_planes(gradient)
     planes = as_planes(scores) if options.softmax else gradient
     per_row, uniform = None, 1.0

@@ -8,6 +8,7 @@ from torch import Tensor
 from lanewise_kernels.loss.kinds import Loss as Loss
 
 NONE, MEAN, SUM = 0, 1, 2  # ATen's numbers for the reductions.
+REDUCTIONS = {"none": NONE, "mean": MEAN, "sum": SUM}
 
 
 class Options(NamedTuple):

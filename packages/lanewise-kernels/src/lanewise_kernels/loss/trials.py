@@ -60,6 +60,39 @@ class LossTrial(Trial):
         return [(loss, loss.abs() + 1), (gradient, gradient.abs() + gradient.abs().mean())]
 
 
+class HeadTrial(Trial):
+    """The fused head's mean loss and its two gradients, with a third of the rows ignored."""
+
+    summing_error = 2e-5
+
+    def __init__(self, rows: int, width: int, classes: int, device: torch.device) -> None:
+        super().__init__(device)
+        self._input = self._draw((rows, width), "float32").requires_grad_()
+        self._matrix = (self._draw((classes, width), "float32") / width**0.5).requires_grad_()
+        self._target = torch.randint(classes, (rows,), generator=self._random).to(device)
+        self._target[1::3] = -100
+
+    def ours(self) -> Results:
+        return self._run(lw.linear_cross_entropy, self._input, self._matrix)
+
+    def stock(self) -> Results:
+        return self._run(self._unfused, self._input, self._matrix)
+
+    @staticmethod
+    def _unfused(input: Tensor, matrix: Tensor, target: Tensor) -> Tensor:
+        return functional.cross_entropy(functional.linear(input, matrix), target)
+
+    def _run(self, function: Any, *leaves: Tensor) -> Results:
+        loss = function(*leaves, self._target.to(leaves[0].device))
+        return [loss.detach(), *torch.autograd.grad(loss, leaves)]
+
+    def _exact(self) -> list[tuple[Tensor, Tensor]]:
+        wide = (
+            each.detach().cpu().double().requires_grad_() for each in (self._input, self._matrix)
+        )
+        return [(each, each.abs() + each.abs().max()) for each in self._run(self._unfused, *wide)]
+
+
 def checks(bench: Bench) -> Iterator[Check]:
     """One for each way that the kernels lay out their work, in every dtype."""
     known = {workload.name: workload for workload in loss_workloads()}
@@ -79,6 +112,10 @@ def checks(bench: Bench) -> Iterator[Check]:
             " x ".join(map(str, small.shape)),
             partial(LossTrial, small, bench.device, with_options=name == "-options"),
         )
+    classes = min(8191, bench.elements // 64)
+    rows = min(2048, bench.elements // classes)
+    prepare = partial(HeadTrial, rows, 64, classes, bench.device)
+    yield Check("linear_cross_entropy", "head", "float32", f"{rows} x 64 into {classes}", prepare)
 
 
 def search(bench: Bench) -> Search:

@@ -8,6 +8,8 @@ require("torch")
 from lanewise_kernels.torch._backends import use_backend
 from lanewise_kernels.torch._enable import disable, enable, enabled
 from lanewise_kernels.torch._report import Report, report, stats
+from lanewise_kernels.torch.fusing import Fused, fuse
+from lanewise_kernels.torch.head.functions import LinearCrossEntropyLoss, linear_cross_entropy
 from lanewise_kernels.torch.loss.functions import CrossEntropyLoss, NLLLoss, cross_entropy, nll_loss
 from lanewise_kernels.torch.scatter.functions import index_add, index_add_, index_put, index_put_
 from lanewise_kernels.torch.segment.functions import gather_reduce, segment_reduce, segment_softmax
@@ -16,6 +18,8 @@ from lanewise_kernels.torch.segment.sorted_index import SortedIndex
 
 __all__ = [
     "CrossEntropyLoss",
+    "Fused",
+    "LinearCrossEntropyLoss",
     "NLLLoss",
     "Report",
     "SortedIndex",
@@ -23,11 +27,13 @@ __all__ = [
     "disable",
     "enable",
     "enabled",
+    "fuse",
     "gather_reduce",
     "index_add",
     "index_add_",
     "index_put",
     "index_put_",
+    "linear_cross_entropy",
     "nll_loss",
     "report",
     "scatter_reduce",

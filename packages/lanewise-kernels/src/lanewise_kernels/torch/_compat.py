@@ -144,6 +144,14 @@ def is_view(tensor: Tensor) -> bool:
     return getattr(tensor, "_base", tensor) is not None
 
 
+def count_hooks(module: torch.nn.Module) -> int:
+    """Its own, forward and backward. -1 if that cannot be told."""
+    kinds = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
+    if not all(hasattr(module, kind) for kind in kinds):
+        return -1
+    return sum(len(getattr(module, kind)) for kind in kinds)
+
+
 def is_exporting_to_onnx() -> bool:
     """Without importing the exporter."""
     return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()

@@ -11,13 +11,13 @@ import torch
 from lanewise_kernels.frameworks import require
 from lanewise_kernels.operations import FAMILIES, OPERATIONS, Names, family_module, select
 from lanewise_kernels.torch import _backends, _compat, _huge_zeros, _inductor
-from lanewise_kernels.torch._overrides import Override, install
+from lanewise_kernels.torch._overrides import Override, Replacement, install
 
-_OVERRIDES: tuple[Override, ...] = tuple(
-    override
-    for family in FAMILIES
-    for override in family_module(family, "overrides", "torch").OVERRIDES
-)
+_DECLARED = [
+    each for family in FAMILIES for each in family_module(family, "overrides", "torch").OVERRIDES
+]
+_OVERRIDES = [each for each in _DECLARED if isinstance(each, Override)]
+_REPLACEMENTS = [each for each in _DECLARED if isinstance(each, Replacement)]
 
 _lock = threading.RLock()
 os.register_at_fork(
@@ -68,5 +68,7 @@ def _route(operations: tuple[str, ...]) -> None:
             _library = install(each for each in _OVERRIDES if each.operation in operations)
         for override in _OVERRIDES:
             _compat.forget_kernels_of(override.op)
+        for replacement in _REPLACEMENTS:
+            replacement.switch(on=replacement.operation in operations)
         _huge_zeros.switch(on=any(name in operations for name in FAMILIES["scatter"]))
         _backends.routed = operations

@@ -36,6 +36,22 @@ class Override:
     """Above autograd: whether the operator is defined by others, or has its own derivatives."""
 
 
+class Replacement:
+    """For an operation that torch writes in Python: ``wrap`` makes ours from its function."""
+
+    def __init__(
+        self, operation: str, owner: Any, name: str, wrap: Callable[..., Callable[..., Any]]
+    ) -> None:
+        self.operation, self._owner, self._name = operation, owner, name
+        self._stock = getattr(owner, name, None)
+        self._ours = self._stock and wrap(self._stock)
+
+    def switch(self, on: bool) -> None:
+        """Does nothing if this torch lacks the function, or somebody else has replaced it."""
+        if self._stock and getattr(self._owner, self._name) in (self._stock, self._ours):
+            setattr(self._owner, self._name, self._ours if on else self._stock)
+
+
 def passed_on(operation: str, data: torch.Tensor, why: str) -> Any:
     """Count a call that a handler leaves to stock, and give what the handler then returns."""
     if not data.is_meta:  # Those only work out shapes, mostly for the compiler.

@@ -8,14 +8,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lanewise_kernels.loss.cpu import out_of_bounds
-from lanewise_kernels.loss.tensors import MEAN, NONE, SUM, Loss, Options
+from lanewise_kernels.loss.tensors import REDUCTIONS, Loss, Options
 from lanewise_kernels.torch._operator import REFUSED, leaves_python, scripted_as, widened
 from lanewise_kernels.torch._report import count_stock
 from lanewise_kernels.torch.loss.calls import compute, why_too_small, why_unfit
 from lanewise_kernels.torch.loss.derivatives import class_dim
-
-REDUCTIONS = {"none": NONE, "mean": MEAN, "sum": SUM}
-
 
 # What TorchScript and ONNX get: torch's own operators, in float32 for half precision.
 

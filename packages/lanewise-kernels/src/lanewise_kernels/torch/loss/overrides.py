@@ -16,6 +16,7 @@ from lanewise_kernels.torch._overrides import (
     passed_on,
     passed_on_by_compiler,
 )
+from lanewise_kernels.torch.head import overrides as head_overrides
 from lanewise_kernels.torch.loss.calls import compute, why_too_small, why_unfit
 
 aten = torch.ops.aten
@@ -89,6 +90,7 @@ def _autocast(tensor: Any) -> Any:
 
 _CROSS_ENTROPY = aten.cross_entropy_loss.default
 OVERRIDES = (
+    *head_overrides.OVERRIDES,
     Override("nll_loss", aten.nll_loss_nd.default, partial(_loss, Loss.NLL), ABOVE_A_COMPOSITE),
     Override(
         "cross_entropy", _CROSS_ENTROPY, partial(_loss, Loss.CROSS_ENTROPY), ABOVE_A_COMPOSITE

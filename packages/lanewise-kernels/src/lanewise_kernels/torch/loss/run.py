@@ -62,7 +62,7 @@ def forward(
     name = options.loss.value
     require_storage(name, input, target, weight)
     outputs = empty_outputs(input, target, options, widen)
-    backend, implementation = _implementation(input)
+    backend, implementation = implementation_for(input)
     with _compat.profiled_as(f"lanewise::{name}"):
         if target.numel() == 0:
             outputs.loss.fill_(math.nan if options.reduction == MEAN else 0)
@@ -96,7 +96,7 @@ def backward(
     ):
         raise ValueError(f"{name}: the arguments are not those of a forward")
     require_storage(name, input if options.softmax else None, upstream, target, weight)
-    backend, implementation = _implementation(input)
+    backend, implementation = implementation_for(input)
     # A GPU's snapshot of the logits is a real copy, so it must become the gradient to cost nothing.
     reuse = backend == "triton" and input.is_contiguous() and may_overwrite(input)
     gradient = input.detach() if reuse else empty_gradient(input)
@@ -114,7 +114,8 @@ def backward(
     return gradient
 
 
-def _implementation(input: Tensor) -> tuple[Backend, ModuleType]:
+def implementation_for(input: Tensor) -> tuple[Backend, ModuleType]:
+    """The backend, and its module with ``forward`` and ``backward``."""
     backend, why = _backends.place_of(input)
     if backend == "stock":
         raise RuntimeError(f"Lanewise's loss operators cannot run here: {why}")

@@ -1,0 +1,127 @@
+"""`linear_cross_entropy`, against torch in float64."""
+
+# ruff: noqa: F811  (Imported fixtures are named again as arguments.)
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from jax_testing import as_double, assert_close, integers, jax, normal, path  # noqa: F401
+
+import lanewise_kernels.jax as lwj
+from lanewise_kernels.jax.head import functions
+
+jnp = jax.numpy
+
+
+@pytest.fixture(autouse=True)
+def _small_chunks(monkeypatch):
+    monkeypatch.setattr(functions, "chunk_rows", lambda *_, **__: 4)
+
+
+def case(dtype="float32"):
+    target = integers(0, 19, (2, 5))
+    target.ravel()[1::3] = -100
+    return [
+        normal(shape, dtype, seed) for seed, shape in enumerate([(2, 5, 8), (19, 8), (19,)])
+    ], target
+
+
+def ours(leaves, target, scale=1.0, **options):
+    def total(input, matrix, bias):
+        loss = lwj.linear_cross_entropy(
+            input, matrix, target, linear_bias=bias, dtype="float32", **options
+        )
+        return (loss * (scale + jnp.arange(loss.size).reshape(loss.shape))).sum()
+
+    loss, gradients = jax.jit(jax.value_and_grad(total, (0, 1, 2)))(*leaves)
+    return [loss, *gradients]
+
+
+def exact(leaves, target, scale=1.0, softcap=None, weight=None, skip_ignored=None, **options):
+    wide = [as_double(leaf).requires_grad_() for leaf in leaves]
+    logits = torch.nn.functional.linear(*wide).flatten(0, -2)
+    loss = torch.nn.functional.cross_entropy(
+        logits if softcap is None else softcap * (logits / softcap).tanh(),
+        torch.tensor(target).long().flatten(),
+        None if weight is None else as_double(weight),
+        **options,
+    )
+    loss = (loss * (scale + torch.arange(loss.numel()))).sum()
+    return [each.detach().numpy() for each in (loss, *torch.autograd.grad(loss, wide))]
+
+
+EVERY_OPTION = {"weight": 0.5 + np.abs(normal(19)), "label_smoothing": 0.1, "softcap": 5.0}
+
+
+@pytest.mark.parametrize(
+    ("dtype", "options"),
+    [
+        ("float32", {"skip_ignored": False}),
+        ("float32", {"skip_ignored": True, **EVERY_OPTION}),
+        ("bfloat16", {"reduction": "sum"}),
+        ("float16", {"reduction": "none", **EVERY_OPTION}),
+    ],
+)
+def test_against_float64(path, dtype, options):
+    leaves, target = case(dtype)
+    found = ours(leaves, target, **options)
+    assert [each.dtype.name for each in found] == ["float32", *[dtype] * 3]
+    for got, wanted in zip(found, exact(leaves, target, **options), strict=True):
+        allowed = (8 if dtype == "float32" else 2) * float(jnp.finfo(dtype).eps) * abs(wanted).max()
+        np.testing.assert_allclose(np.asarray(got, np.float64), wanted, rtol=0, atol=allowed)
+
+
+def test_float16_does_not_underflow_before_the_loss_scale():
+    leaves = [np.ones((4, 1), "e"), np.array([[0], [-18], [-1]], "e"), np.zeros(3, "e")]
+    found, expected = (f(leaves, np.zeros(4, "i"), 2048.0)[2] for f in (ours, exact))
+    np.testing.assert_allclose(np.asarray(found, np.float64), expected, rtol=4e-3)
+
+
+def test_all_ignored_has_no_gradient_and_a_bad_target_is_nan():
+    leaves, target = case()
+    loss, *gradients = ours(leaves, np.full_like(target, -100))
+    assert np.isnan(loss)
+    assert not any(gradient.any() for gradient in gradients)
+    assert np.isnan(lwj.linear_cross_entropy(*leaves[:2], np.full_like(target, 19)))
+
+
+def test_ignored_rows_are_not_multiplied():
+    (input, matrix, bias), target = case()
+    target.ravel()[:] = [0, 1, 2, 3, *[-100] * 6]
+    input[1] = np.nan
+    assert np.isfinite(ours([input, matrix, bias], target, skip_ignored=True)[2]).all()
+
+
+def test_vmap_and_shard_map():
+    (input, matrix, _), target = case()
+    loss = partial(lwj.linear_cross_entropy, reduction="sum")
+    expected = jax.grad(loss, 1)(input, matrix, target)
+    assert_close(jax.vmap(jax.grad(loss, 1), (0, None, 0))(input, matrix, target).sum(0), expected)
+    sharded = jax.shard_map(
+        lambda *operands: jax.lax.psum(loss(*operands), "data"),
+        mesh=jax.sharding.Mesh(jax.devices("cpu")[:1], ("data",)),
+        in_specs=(jax.P("data"), jax.P(), jax.P("data")),
+        out_specs=jax.P(),
+    )
+    assert_close(jax.grad(sharded, 1)(input, matrix, target), expected)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"target": np.zeros((5, 2), "i")}, "target has shape"),
+        ({"target": np.zeros((2, 5), "f")}, "must hold integers"),
+        ({"linear_weight": np.zeros((19, 7), "f")}, "linear_weight must be"),
+        ({"linear_bias": np.zeros(3, "f")}, "linear_bias has shape"),
+        ({"weight": np.zeros(3, "f")}, "weight has shape"),
+        ({"reduction": "average"}, "reduction must be"),
+        ({"softcap": -1}, "softcap must be"),
+    ],
+)
+def test_bad_input(change, message):
+    (input, matrix, _), target = case()
+    with pytest.raises((ValueError, TypeError), match=message):
+        lwj.linear_cross_entropy(
+            **{"input": input, "linear_weight": matrix, "target": target} | change
+        )
