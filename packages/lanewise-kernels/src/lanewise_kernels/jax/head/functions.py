@@ -67,7 +67,7 @@ def linear_cross_entropy(
         skip_ignored = jax.default_backend() == "cpu"
     _check(input, matrix, target, bias)
     # Whatever `cross_entropy` would refuse of these logits is refused in its words.
-    logits = jax.ShapeDtypeStruct((1, len(matrix)), np.float32)
+    logits = jax.ShapeDtypeStruct((1, np.shape(matrix)[0]), np.float32)
     options: Any = {
         "ignore_index": ignore_index,
         "label_smoothing": label_smoothing,

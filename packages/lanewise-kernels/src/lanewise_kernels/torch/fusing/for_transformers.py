@@ -57,7 +57,7 @@ def adapt(module: nn.Module) -> Outcome | None:
         return Outcome(False, str(error))
     model._lanewise_deferral = _Deferral(softcap)
     model.get_output_embeddings().register_forward_pre_hook(model._lanewise_deferral)
-    model.__class__ = _fused_class(type(model))
+    model.__class__ = _fused_class(model.__class__)
     return Outcome(True, _DONE + (f", with a soft cap of {softcap:g}" if softcap else ""))
 
 

@@ -67,11 +67,12 @@ def _scaled(head: Head, sums: Any, factor: Tensor, wanted: Any, are_spent: bool)
     )
     if reuse:
         require_storage(OPERATION, *sums)
+    leaves: Any = head[:3]
     return [
         (total.detach().mul_(factor) if reuse else total * factor).to(like.dtype)
         if needed
         else None
-        for total, like, needed in zip(sums, head[:3], wanted, strict=True)
+        for total, like, needed in zip(sums, leaves, wanted, strict=True)
     ]
 
 
