@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from benchmarks.families._scatter_problem import Problem
-from benchmarks.families._scatter_race import measure_time
-from benchmarks.families._scatter_unchanged import measure_operator
+from benchmarks.families.scatter.problem import Problem
+from benchmarks.families.scatter.race import measure_time
+from benchmarks.families.scatter.unchanged_race import measure_operator
 from benchmarks.harness import Run, WrongResult
 from lanewise_kernels import torch as lw
 from lanewise_kernels.scatter.workloads import ScatterWorkload

@@ -3,6 +3,7 @@
 from functools import partial
 from importlib import import_module
 
+from benchmarks.families.loss import head
 from benchmarks.harness import (
     HUGE_PAGES,
     STOCK,
@@ -32,7 +33,7 @@ _WORKLOADS = {workload.name: workload for workload in loss_workloads()}
 
 
 def _measure(what: str, workload: LossWorkload, run: Run, **options: bool) -> Measurement:
-    measure = getattr(import_module("benchmarks.families._loss_race"), f"measure_{what}")
+    measure = getattr(import_module("benchmarks.families.loss.race"), f"measure_{what}")
     measurement: Measurement = measure(workload, run, **options)
     return measurement
 
@@ -139,4 +140,5 @@ GROUPS = [
     _UNCHANGED,
     _MEMORY,
     _POLICIES,
+    head.GROUP,
 ]

@@ -1,14 +1,10 @@
 """Lanewise's losses and their peers."""
 
-import ctypes
-import gc
-import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,8 +12,9 @@ import torch.utils.dlpack
 from torch import Tensor
 
 import lanewise_kernels.torch as lw
-from benchmarks.families._loss_problem import LossFunction, Problem
-from benchmarks.harness import Contestant, Measurement, Run, Skip, WrongResult, quantity, race
+from benchmarks.families.loss.problem import LossFunction, Problem
+from benchmarks.harness import Contestant, Measurement, Run, WrongResult, quantity, race
+from benchmarks.harness.memory import peak_bytes
 from lanewise_kernels.devices import describe
 from lanewise_kernels.loss.plan import LAUNCH_POLICIES, LossGpuTuning
 from lanewise_kernels.loss.workloads import LossWorkload
@@ -88,40 +85,11 @@ def measure_memory(
     error = problem.error(step(cross_entropy))
     if error > TOLERANCE[workload.dtype]:
         raise WrongResult(f"Lanewise is off by {error:.3g}")
-    peak = _peak_device_bytes if run.device == "gpu" else _peak_resident_bytes
     ours, stock = (
-        peak(partial(step, function)) / problem.scores.nbytes
+        peak_bytes(run, partial(step, function)) / problem.scores.nbytes
         for function in (cross_entropy, problem.stock)
     )
     return quantity("x logits", ours, ("F.cross_entropy", stock))
-
-
-def _peak_device_bytes(call: Callable[[], object]) -> int:
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    call()
-    return torch.cuda.max_memory_allocated() - before
-
-
-def _peak_resident_bytes(call: Callable[[], object]) -> int:
-    """As the kernel counts them, so that the C++ core's own memory is included."""
-
-    def high_water_mark() -> int:
-        (kibibytes,) = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
-        return 1024 * int(kibibytes)
-
-    # Memory that is resident but free, ours or the C library's, would be reused unseen.
-    gc.collect()
-    import_module("lanewise_kernels._core").release_gradient_memory()
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
-    try:
-        Path("/proc/self/clear_refs").write_text("5")
-    except OSError as error:
-        raise Skip(f"this system cannot reset a process's peak memory: {error}") from None
-    before = high_water_mark()
-    call()
-    return high_water_mark() - before
 
 
 def _contestant(name: str, problem: Problem, function: LossFunction) -> Contestant:

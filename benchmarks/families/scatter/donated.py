@@ -7,7 +7,7 @@ import torch
 import torch.utils.dlpack
 from jax import Array
 
-from benchmarks.families._scatter_problem import Problem
+from benchmarks.families.scatter.problem import Problem
 from benchmarks.harness import Contestant
 
 

@@ -3,12 +3,12 @@
 from functools import partial
 from importlib.util import find_spec
 
-from benchmarks.families import scatter
+from benchmarks.families.scatter import kernels
 from benchmarks.harness import Group, Measurement, Run, Skip, Workload, faster
 from lanewise_kernels.scatter.workloads import ScatterWorkload, scatter_workloads
 
 _SPEED_UP = {"float32": 1, "bfloat16": 3}
-_DETAILS = {workload.name: workload.detail for workload in scatter.GROUPS[0].workloads}
+_DETAILS = {workload.name: workload.detail for workload in kernels.GROUPS[0].workloads}
 _GRADIENTS = ("gpt2-embedding", "gpt2-embedding-bf16")
 _FULL_ONLY = ("graph-messages", "graph-messages-bf16", "real-text")
 
@@ -16,7 +16,7 @@ _FULL_ONLY = ("graph-messages", "graph-messages-bf16", "real-text")
 def _measure(workload: ScatterWorkload, gradient: bool, run: Run) -> Measurement:
     if not find_spec("jax"):
         raise Skip("needs JAX")
-    from benchmarks.families._scatter_jax import measure_index_add, measure_take_gradient
+    from benchmarks.families.scatter.jax_race import measure_index_add, measure_take_gradient
 
     return (measure_take_gradient if gradient else measure_index_add)(workload, run)
 

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax import Array
 
 import lanewise_kernels.jax as lwj
-from benchmarks.families._scatter_donated import at_add, donated, error_of, shared
-from benchmarks.families._scatter_problem import Problem
+from benchmarks.families.scatter.donated import at_add, donated, error_of, shared
+from benchmarks.families.scatter.problem import Problem
 from benchmarks.harness import Contestant, Measurement, Run, Skip, race
 from lanewise_kernels.scatter.workloads import ScatterWorkload
 

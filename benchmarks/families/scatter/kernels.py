@@ -20,13 +20,13 @@ _SHARE_OF_BANDWIDTH = 0.7
 
 
 def _measure_time(workload: ScatterWorkload, run: Run) -> Measurement:
-    from benchmarks.families._scatter_race import measure_time
+    from benchmarks.families.scatter.race import measure_time
 
     return measure_time(workload, run)
 
 
 def _measure_scratch(threads: int, run: Run) -> Measurement:
-    from benchmarks.families._scatter_scratch import measure_scratch
+    from benchmarks.families.scatter.scratch import measure_scratch
 
     return measure_scratch(threads, _THREAD_COUNTS)
 

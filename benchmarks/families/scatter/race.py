@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 import lanewise_kernels.torch as lw
-from benchmarks.families._scatter_problem import Problem
+from benchmarks.families.scatter.problem import Problem
 from benchmarks.harness import Contestant, Measurement, Run, race
 from lanewise_kernels.scatter.workloads import ScatterWorkload
 
@@ -66,7 +66,7 @@ def _peers(problem: Problem, run: Run) -> Iterator[Contestant]:
     if dim == 0:
         yield _embedding_backward(problem)
     if find_spec("jax"):
-        from benchmarks.families._scatter_donated import at_add
+        from benchmarks.families.scatter.donated import at_add
 
         yield at_add("JAX", problem)
     if run.full and values.dtype == torch.float32:

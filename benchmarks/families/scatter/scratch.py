@@ -5,7 +5,7 @@ from functools import cache
 import torch
 
 import lanewise_kernels.torch as lw
-from benchmarks.families._scatter_problem import Problem
+from benchmarks.families.scatter.problem import Problem
 from benchmarks.harness import Measurement, quantity
 from lanewise_kernels import _core
 from lanewise_kernels.scatter.workloads import scatter_workloads

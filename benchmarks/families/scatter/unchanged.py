@@ -34,9 +34,9 @@ def _row(
     name: str, detail: str, target: Target, function: str, *arguments: Any, full_only: bool = False
 ) -> Workload:
     def measure(run: Run) -> Measurement:
-        from benchmarks.families import _scatter_unchanged
+        from benchmarks.families.scatter import unchanged_race
 
-        measurement: Measurement = getattr(_scatter_unchanged, function)(*arguments, run)
+        measurement: Measurement = getattr(unchanged_race, function)(*arguments, run)
         return measurement
 
     return Workload(name, measure, detail, [target], devices=("cpu", "gpu"), full_only=full_only)

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import lanewise_kernels.torch as lw
-from benchmarks.families._scatter_problem import Problem
+from benchmarks.families.scatter.problem import Problem
 from benchmarks.harness import Contestant, Measurement, Run, race, relative_error
 from lanewise_kernels.scatter.workloads import ScatterWorkload
 

@@ -15,7 +15,7 @@ _DESCRIPTION = "The same compiled function with and without `lw.enable()`, on th
 
 def _row(function: str, name: str, detail: str, times: float, full_only: bool = False) -> Workload:
     def measure(run: Run) -> Measurement:
-        measure_it = getattr(import_module("benchmarks.families._compiled"), function)
+        measure_it = getattr(import_module("benchmarks.families.under_compile.race"), function)
         measurement: Measurement = measure_it(_WORKLOADS[name], run)
         return measurement
 

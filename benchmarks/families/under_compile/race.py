@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 import lanewise_kernels.torch as lw
-from benchmarks.families import _loss_problem, _scatter_problem
-from benchmarks.families._loss_race import TOLERANCE
+from benchmarks.families.loss.problem import Problem as LossProblem
+from benchmarks.families.loss.race import TOLERANCE
+from benchmarks.families.scatter.problem import Problem as ScatterProblem
 from benchmarks.harness import Contestant, Measurement, Run, WrongResult, race
 from lanewise_kernels.loss.workloads import LossWorkload
 from lanewise_kernels.scatter.workloads import ScatterWorkload
@@ -48,7 +49,7 @@ def _race(
 
 def measure_gradient(workload: ScatterWorkload, run: Run) -> Measurement:
     """The backward of `x[idx]`. Its forward is the same for both, and is off the clock."""
-    problem = _scatter_problem.Problem(workload, run.torch_device)
+    problem = ScatterProblem(workload, run.torch_device)
     table = problem.start.zero_().detach().requires_grad_()
     look_up = torch.compile(lambda x, index: x[index], fullgraph=True, dynamic=False)
     outputs: list[Tensor] = []
@@ -67,7 +68,7 @@ def measure_gradient(workload: ScatterWorkload, run: Run) -> Measurement:
 
 def measure_loss(workload: LossWorkload, run: Run) -> Measurement:
     """With its backward. Half-precision logits are cast first, as language models do."""
-    problem = _loss_problem.Problem(workload, run.torch_device)
+    problem = LossProblem(workload, run.torch_device)
     loss = torch.compile(lambda x, y: problem.stock(x.float(), y), fullgraph=True, dynamic=False)
     step = partial(problem.step, loss)
     tolerance = TOLERANCE[workload.dtype]
