@@ -210,6 +210,28 @@ def _require_unchanged(model: Model) -> None:
         raise InputError(f"{model.path} changed while it was being read; try again")
 
 
+def _fold_in(tensor: TensorProto, file: Path, offset: int, length: int) -> None:
+    del tensor.external_data[:]
+    with file.open("rb") as data:
+        data.seek(offset)
+        tensor.raw_data = data.read(length)
+    tensor.data_location = TensorProto.DEFAULT
+
+
+def detach(derived: Path, pinned: Path) -> None:
+    """Fold into ``derived`` the tensors for which it still refers to ``pinned``'s data."""
+    proto, theirs = onnx.load(derived, load_external_data=False), pinned.parent.glob("*.data")
+    names, changed = {file.name for file in theirs}, False
+    for tensor in _tensors(proto):
+        fields = {entry.key: entry.value for entry in tensor.external_data}
+        if fields.get("location") in names:
+            place = int(fields["offset"]), int(fields["length"])
+            _fold_in(tensor, pinned.with_name(fields["location"]), *place)
+            changed = True
+    if changed:
+        derived.write_bytes(proto.SerializeToString())
+
+
 def write_pinned(model: Model, shapes: Shapes, into: Path) -> dict[str, int | None]:
     """Write a copy that accepts only ``shapes`` and does not depend on the user's files.
 
@@ -227,13 +249,10 @@ def write_pinned(model: Model, shapes: Shapes, into: Path) -> dict[str, int | No
     inline = len(content) + sum(length for *_, length in external) < INLINE_LIMIT
     copies: dict[Path, Path] = {}
     for tensor, file, offset, length in external:
-        del tensor.external_data[:]
         if inline:
-            with file.open("rb") as data:
-                data.seek(offset)
-                tensor.raw_data = data.read(length)
-            tensor.data_location = TensorProto.DEFAULT
+            _fold_in(tensor, file, offset, length)
             continue
+        del tensor.external_data[:]
         copy = copies.setdefault(file, into.with_name(f"{len(copies)}.data"))
         for key, field in (("location", copy.name), ("offset", offset), ("length", length)):
             tensor.external_data.add(key=key, value=str(field))

@@ -56,14 +56,20 @@ class Cpu(Provider):
         return self._create(graph, options, {})
 
     def compile(self, recipe: Recipe, options: Any) -> Session:
+        is_large = any(recipe.graph.parent.glob("*.data"))  # too large for one file
         if recipe.program:
             options.optimized_model_filepath = str(recipe.program / _OPTIMISED)
-            if any(recipe.graph.parent.glob("*.data")):  # too large for one file
+            if is_large:
                 options.add_session_config_entry(
                     "session.optimized_model_external_initializers_file_name", "optimised.data"
                 )
         level = recipe.candidate.options.get("level", "ORT_ENABLE_ALL")
-        return self._open(recipe.graph, recipe, options, level)
+        session = self._open(recipe.graph, recipe, options, level)
+        if recipe.program and is_large:  # ONNX Runtime 1.20 does not copy the small tensors
+            from lanewise_migraphx.model import graph
+
+            graph.detach(recipe.program / _OPTIMISED, recipe.graph)
+        return session
 
     def load(self, recipe: Recipe, options: Any) -> Session:
         if recipe.program is None:
