@@ -69,6 +69,9 @@ def carry_out(plan: Plan, store: Folder, report: MergeReport) -> list[OSError]:
                         failures.append(OSError(f"{error}, and was left as it is"))
                     except Exception as error:  # damage of a kind that nobody foresaw
                         failures.append(OSError(f"{store / name} cannot be merged: {error!r}"))
+            # Before the sources are thrown away, but with no other rank waiting for the disk.
+            for folder in {os.path.dirname(store / name) for name, _ in plan}:
+                files.sync_folder(folder)
     except OSError as error:
         failures.append(error)
     report.skipped = list(dict.fromkeys(report.skipped))

@@ -211,11 +211,12 @@ def _publish(path: str, old: bytes, records: Records, damaged: list[bytes]) -> N
     if data == old and (not data or os.path.exists(path)):
         return
     if damaged:
-        files.replace(files.place_for_damaged(path), b"\n".join([*damaged, b""]))
+        files.replace(aside := files.place_for_damaged(path), b"\n".join([*damaged, b""]))
+        files.sync_folder(os.path.dirname(aside))
     locks.confirm_store_lock()
     files.replace(path, data)
     # A running MIOpen ignores the file's own time, and reads it again only for a newer stamp.
-    files.replace(f"{path}.time", b"%d" % time.monotonic_ns(), durable=False)
+    files.restamp(f"{path}.time", b"%d" % time.monotonic_ns())
 
 
 def _describe(path: str, data: bytes, damaged: list[bytes]) -> list[str]:

@@ -42,8 +42,11 @@ def write(path: str, data: bytes) -> None:
 
 
 def replace(path: str, data: bytes, *, durable: bool = True) -> None:
-    """Publish ``data`` atomically, keeping the owner and mode, and any symbolic link to it."""
-    path = os.path.realpath(path)
+    """Publish ``data`` atomically, keeping the owner and mode, and any symbolic link to it.
+
+    A ``durable`` file is whole after a power cut, but may be the old one until ``sync_folder``.
+    """
+    is_link, path = os.path.islink(path), os.path.realpath(path)
     draft = f"{path}.{token()}{DRAFT_ENDING}"
     try:
         with open(draft, "xb") as file:
@@ -56,8 +59,20 @@ def replace(path: str, data: bytes, *, durable: bool = True) -> None:
     except BaseException:
         remove(draft)
         raise
-    if durable:
-        _sync_folder(os.path.dirname(path))
+    if durable and is_link:  # a folder that the caller does not know of
+        sync_folder(os.path.dirname(path))
+
+
+def restamp(path: str, data: bytes) -> None:
+    """Write a few bytes in place, in one call. Renaming over a file makes ext4 flush it."""
+    try:
+        descriptor = os.open(path, os.O_WRONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+        try:
+            os.ftruncate(descriptor, os.write(descriptor, data))
+        finally:
+            os.close(descriptor)
+    except OSError:  # it is new, or another user's
+        replace(path, data, durable=False)
 
 
 def create(path: str) -> None:
@@ -169,7 +184,7 @@ def _inherit_access(descriptor: int, model: str) -> None:
         os.fchown(descriptor, status.st_uid, -1)
 
 
-def _sync_folder(folder: str) -> None:
+def sync_folder(folder: str) -> None:
     with suppress(OSError):  # some network filesystems cannot
         descriptor = os.open(folder, os.O_RDONLY)
         try:
