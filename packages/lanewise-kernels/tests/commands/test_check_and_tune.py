@@ -269,9 +269,10 @@ def test_the_gpu_searches_name_real_settings_and_valid_trials(family):
 def test_a_sweep_reaches_the_triton_kernels(monkeypatch):
     from lanewise_kernels.scatter import gpu
 
-    unrolls, launch = set(), gpu.launch
+    unrolls, launcher = set(), gpu.Launcher
+    gpu._prepare.cache_clear()
     monkeypatch.setattr(
-        gpu, "launch", lambda *a, **k: unrolls.add(k.get("UNROLL")) or launch(*a, **k)
+        gpu, "Launcher", lambda *a, **k: unrolls.add(k.get("UNROLL")) or launcher(*a, **k)
     )
     monkeypatch.setattr(Bench, "ratio", lambda *_: 1.0)
     search = Search(

@@ -1,4 +1,4 @@
-"""Run by test_gpu_inspect.py, outside the interpreter: compiles what no benchmark workload does."""
+"""Run by test_inspect.py, outside the interpreter: compiles what no benchmark workload does."""
 
 import json
 import re
@@ -11,7 +11,7 @@ from lanewise_kernels.devices import TARGETS
 from lanewise_kernels.gpu.cases import LaunchCase
 from lanewise_kernels.gpu.compiled import compile_launch
 from lanewise_kernels.gpu.inspection import inspect_case
-from lanewise_kernels.gpu.launch import launch, recording
+from lanewise_kernels.gpu.launch import Launcher, recording
 from lanewise_kernels.scatter.gpu import scatter_add_
 from lanewise_kernels.scatter.plan import SWITCHED_OFF, ScatterGpuTuning
 
@@ -33,7 +33,8 @@ def bad_kernel(data, BLOCK: tl.constexpr):
 def inspect_bad_kernel(target):
     def call():
         limit = {"waves_per_eu": 8} if TARGETS[target].is_amd else {"maxnreg": 24}
-        launch(bad_kernel, (2,), empty(10**6), BLOCK=2**15, num_warps=4, **limit)
+        data = empty(10**6)
+        Launcher(bad_kernel, 2, data.device, BLOCK=2**15, num_warps=4, **limit)(data)
 
     case = LaunchCase("bad", lambda _: call, ("bad_kernel",), bytes_read=10**9, wide_rows=True)
     return next(inspect_case(case, TARGETS[target]))["missed"]
@@ -43,7 +44,7 @@ def main_pass(dest, source, **choices):
     index = empty(source.shape[1], dtype=torch.int32)
     with recording(MI300X) as launches, ScatterGpuTuning.override(MI300X, **choices):
         scatter_add_(dest, [index], [dest.shape[1]], source)
-    code = compile_launch(launches[1], MI300X).asm["amdgcn"]
+    code = compile_launch(launches[min(1, len(launches) - 1)], MI300X).asm["amdgcn"]
     return {"spills": int(re.search(r"vgpr_spill_count: *(\d+)", code)[1]), **in_flight(code)}
 
 

@@ -47,12 +47,14 @@ def test_every_launch_meets_every_target(reports, target, operation):
 
 def test_every_pass_over_wide_scatter_rows_fetches_128_bits(reports):
     wide = {case.workload for case in benchmark_cases("scatter") if case.wide_rows}
-    sums = [row for row in reports if row["kernel"] == "sum_runs" and row["workload"] in wide]
+    sums = [row for row in reports if row["kernel"].startswith("sum_") and row["workload"] in wide]
     assert {row["widest_load_bits"] for row in sums} == {128}
 
 
 def test_a_hot_row_is_shared_out_like_any_other(reports):
-    sums = [row for row in reports if row["kernel"] == "sum_runs" and row["target"] == "gfx942"]
+    sums = [
+        row for row in reports if row["kernel"].startswith("sum_") and row["target"] == "gfx942"
+    ]
     assert max(row["rows_summed"] for row in sums) <= 8192
     hot = [row for row in sums if row["main_pass"] and row["workload"].startswith("one-hot")]
     assert len(hot) == 2

@@ -4,12 +4,19 @@ import pytest
 import torch
 import triton
 import triton.language as tl
-from memory_watch import MemoryFault, needs_interpreter, watch_memory
+from memory_watch import (
+    INTERPRETED,
+    MemoryFault,
+    needs_interpreter,
+    survives_assertions,
+    watch_memory,
+)
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from ci.simulator.library import Schedule, configured
 from lanewise_kernels.devices import TARGETS
 from lanewise_kernels.gpu.cases import benchmark_cases, small_cases
-from lanewise_kernels.gpu.launch import launch, recording
+from lanewise_kernels.gpu.launch import Launcher, recording
 from lanewise_kernels.gpu.numerics import round_to, widen
 from lanewise_kernels.operations import FAMILIES
 
@@ -24,13 +31,18 @@ def every(cases):
     ]
 
 
-@needs_interpreter
+@survives_assertions
 @pytest.mark.parametrize("case", every(small_cases))
 def test_programs_stay_in_bounds_and_out_of_each_others_way(case):
     call = case.prepare(DEVICE)
     with watch_memory() as launches:
-        call()
-    assert max(len(watched.programs) for watched in launches) > 1
+        first = call()
+    if INTERPRETED:
+        assert max(len(watched.programs) for watched in launches) > 1
+        return
+    for schedule in (Schedule.FORWARDS, Schedule.BACKWARDS):
+        with configured(schedule=schedule, preload_arguments=schedule, find_races=False):
+            torch.testing.assert_close(call(), first, rtol=0, atol=0, equal_nan=True)
 
 
 @triton.jit
@@ -54,7 +66,9 @@ def _copy(dest, source, READ_STEP: tl.constexpr, WRITE_STEP: tl.constexpr, LANE_
 def test_the_watch_sees_each_kind_of_fault(steps, fault):
     data = torch.zeros(4)
     with pytest.raises(MemoryFault, match=fault), watch_memory():
-        launch(_copy, (2,), data, data, *steps)
+        Launcher(_copy, 2, data.device, **dict(zip(_copy.arg_names[2:], steps, strict=True)))(
+            data, data
+        )
 
 
 class NoHostTensors(TorchDispatchMode):
@@ -78,6 +92,7 @@ def launches_without_host(call, monkeypatch, target="gfx942"):
     return launches
 
 
+@pytest.mark.compile_only
 @pytest.mark.parametrize("case", every(benchmark_cases))
 def test_capture_promise_no_value_is_read_back_or_sizes_memory(case, monkeypatch):
     launches = launches_without_host(case.prepare(torch.device("meta")), monkeypatch)
@@ -144,5 +159,5 @@ def test_conversions_match_torch_for_every_half_value_and_tie(dtype):
         (ties.float() * 1.001, dtype),
     ):
         dest = torch.empty(len(source), dtype=to, device=DEVICE)
-        launch(_convert, (16,), dest, source.to(DEVICE), BLOCK=len(source) // 16)
+        Launcher(_convert, 16, dest.device, BLOCK=len(source) // 16)(dest, source.to(DEVICE))
         torch.testing.assert_close(dest.cpu(), source.to(to), rtol=0, atol=0, equal_nan=True)

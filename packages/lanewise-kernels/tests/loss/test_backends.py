@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from kernel_testing import DTYPES, counted, dtype_id
 from loss_testing import (
@@ -16,6 +16,7 @@ from loss_testing import (
     random_case,
     random_weight,
 )
+from memory_watch import INTERPRETED
 
 import lanewise_kernels.torch as lw
 
@@ -133,6 +134,9 @@ def check_call(backend_name, device, call):
 @settings(max_examples=25)
 @given(calls())
 def test_any_call(backend, call):
+    _, shape, order, *_ = call
+    # Triton's interpreter takes a minute to walk through so many classes that lie apart.
+    assume(not (INTERPRETED and backend.name == "triton" and shape[1] > 40 and order[-1] != 1))
     check_call(backend.name, backend.device, call)
 
 

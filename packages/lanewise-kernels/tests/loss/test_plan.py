@@ -36,9 +36,11 @@ def test_threads_come_in_whole_waves():
         ("fixed-32", 4096, 1, 1, 32),
         ("upstream", 4096, 1, 4, 256),
         ("lanewise", 4096, 1, 4, 1024),
+        ("upstream", 8192, 1, 8, 512),
+        ("lanewise", 32, 1, 4, 1024),
         ("fixed-32", 2**20, 1, 1, 32),
         ("upstream", 2**20, 1, 16, 1024),
-        ("lanewise", 2**20, 2048, 4, 512),
+        ("lanewise", 2**20, 1024, 4, 1024),
     ],
 )
 def test_launch_policies(policy, rows, workgroups, waves, tile_rows):

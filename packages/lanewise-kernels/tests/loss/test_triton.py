@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from kernel_testing import dtype_id
 from loss_testing import (
     LOSSES,
     assert_matches_float64,
@@ -15,10 +16,10 @@ from loss_testing import (
     random_case,
     random_weight,
 )
-from memory_watch import needs_interpreter, watch_memory
+from memory_watch import survives_assertions, watch_memory
 
 import lanewise_kernels.torch as lw
-from lanewise_kernels.devices import Device
+from lanewise_kernels.devices import TARGETS, Device
 from lanewise_kernels.gpu.launch import launch_device
 from lanewise_kernels.loss import gpu, plan
 from lanewise_kernels.loss.plan import LAUNCH_POLICIES, LossGpuTuning
@@ -27,7 +28,7 @@ from lanewise_kernels.loss.plan import LAUNCH_POLICIES, LossGpuTuning
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-SHAPES = [(300, 5), (40, 21), (3, 1031), (2, 37, 70)]
+SHAPES = [(600, 5), (300, 21), (3, 1031), (2, 37, 70)]
 
 
 @pytest.fixture(autouse=True)
@@ -37,8 +38,8 @@ def _small_tiles():
     tuning = {"waves": 1, "vectors_per_lane": 2, "single_workgroup_rows": 2}
     with lw.use_backend("triton"), LossGpuTuning.override(device, **tuning):
         yield
-    plan.plan_forward.cache_clear()
-    plan.plan_backward.cache_clear()
+    gpu._prepare_forward.cache_clear()
+    gpu._prepare_backward.cache_clear()
 
 
 @pytest.mark.parametrize("policy", LAUNCH_POLICIES)
@@ -59,7 +60,25 @@ def test_more_units_than_the_grid_can_hold_with_64_bit_indices(monkeypatch, shap
     assert_matches_float64("cross_entropy", "triton", scores, target, **options)
 
 
-@needs_interpreter
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=dtype_id)
+@pytest.mark.parametrize("classes", [1, 2, 16, 17, 33, 255, 511, 512, 513])
+def test_tiles_of_short_rows_end_anywhere(classes, dtype):
+    """One whole tile, then one that ends within a vector if it can."""
+    rows = plan._tile(plan.Shape(1, classes, 4, True), TARGETS["gfx942"], 1).tile_rows + 3
+    scores, target = random_case((rows, classes), dtype, DEVICE)
+    target[1] = -100
+    with watch_memory():
+        assert_matches_float64("cross_entropy", "triton", scores, target, reduction="none")
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_columns_that_are_fetched_in_vectors(name):
+    scores, target = random_case((2, 5, 16, 16), device=DEVICE)
+    with LossGpuTuning.override(launch_device(scores), workgroups_per_unit=0):
+        assert_matches_float64(name, "triton", scores, target)
+
+
+@survives_assertions
 @pytest.mark.parametrize("name", LOSSES)
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
 def test_bad_targets_touch_nothing_out_of_bounds(monkeypatch, name, shape):

@@ -4,7 +4,15 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from kernel_testing import DTYPES, assert_rounded_once, counted, deterministic, dtype_id, threads
+from kernel_testing import (
+    DTYPES,
+    assert_rounded_once,
+    counted,
+    deterministic,
+    dtype_id,
+    examples,
+    threads,
+)
 
 import lanewise_kernels.torch as lw
 
@@ -61,7 +69,7 @@ def index_of(draw, shape, low, high):
     return pairs[..., 1] if draw(st.booleans()) else pairs[..., 1].contiguous()
 
 
-@settings(max_examples=60)
+@settings(max_examples=examples(60))
 @given(data=st.data())
 def test_index_add_with_any_shape_and_strides(backend, data):
     dtype = data.draw(st.sampled_from(DTYPES))
@@ -74,7 +82,7 @@ def test_index_add_with_any_shape_and_strides(backend, data):
     check_index_add(backend, dest, dim, index, source, data.draw(st.sampled_from([1, -2, 0.3])))
 
 
-@settings(max_examples=80)
+@settings(max_examples=examples(80))
 @given(data=st.data())
 def test_index_put_with_any_indices(backend, data):
     dtype = data.draw(st.sampled_from(DTYPES))

@@ -118,9 +118,9 @@ def test_switching_an_optimisation_off_reaches_the_kernel(name, argument, on, of
 
 def test_a_changing_batch_size_compiles_nothing_new():
     def constants(step):
-        return step.groups, step.max_chunk, step.slices, step.columns, step.one_duplicate
+        return step.groups, step.max_chunk, step.slices, step.columns
 
-    counts = (33, 100, 1000, 4097, 16_384, 50_000)
+    counts = (4097, 16_384, 50_000, 10**6)
     assert len({constants(plan_for(50_257, 768, count).passes[0]) for count in counts}) == 1
 
 

@@ -2,72 +2,22 @@
 
 import itertools
 import mmap
-from contextlib import nullcontext
-from dataclasses import dataclass, replace
 
 import pytest
 import torch
-import triton
 import triton.language as tl
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
-from kernel_testing import DTYPES, assert_rounded_once, dtype_id
-from memory_watch import needs_interpreter, watch_memory
+from kernel_testing import DTYPES, dtype_id
+from memory_watch import needs_interpreter, survives_assertions, watch_memory
+from scatter_testing import DEVICE, as_on, run, shuffled_runs, tiny
 
 from lanewise_kernels.devices import INTERPRETER, TARGETS
 from lanewise_kernels.gpu.launch import recording
-from lanewise_kernels.scatter import gpu, kernels
-from lanewise_kernels.scatter.gpu import describe_problem, scatter_add_
-from lanewise_kernels.scatter.plan import SWITCHED_OFF, ScatterPlan
-
-DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-INTERPRETED = triton.knobs.runtime.interpret
-
-
-@dataclass(frozen=True, kw_only=True)
-class TinyTiles(ScatterPlan):
-    """Tiles of eight entries in every pass, so that a hundred entries need four passes.
-
-    The block is widened to give each lane a vector, as in every real plan. In a smaller block all
-    waves would load a copy of a row that one of them stores, which the simulator reports as a race.
-    """
-
-    def _plan_pass(self, count, main):
-        step = replace(super()._plan_pass(count, main), groups=4, chunk=2, max_chunk=2)
-        columns = self.threads // (step.groups * step.slices) * step.vector
-        return replace(step, columns=columns, strips=-(-self.problem.width // columns))
-
-
-def tiny(dest, source):
-    return TinyTiles(problem=describe_problem(dest, source), device=INTERPRETER, unroll=2)
-
-
-def as_on(target, **choices):
-    """The plan that a real GPU gets, wherever it then runs."""
-    return lambda dest, source: ScatterPlan(
-        problem=describe_problem(dest, source), device=TARGETS[target], **choices
-    )
-
-
-def run(dest, index, source, planner=tiny, **options):
-    """Scatter with every access watched, compare with float64, and return the launches."""
-    dest, index, source = dest.to(DEVICE), index.to(DEVICE), source.to(DEVICE)
-    alpha, kept = options.get("alpha", 1), index != options.get("skip", -1)
-    terms = alpha * source.double()[:, kept]
-    exact = dest.double().index_add(1, index[kept], terms)
-    magnitude = dest.double().abs().index_add(1, index[kept], terms.abs())
-    with watch_memory() if INTERPRETED else nullcontext([]) as launches:
-        scatter_add_(dest, [index], [dest.shape[1]], source, plan=planner(dest, source), **options)
-    assert_rounded_once(dest, exact, magnitude)
-    for watched in launches:
-        written, _ = watched.addresses("writes")
-        assert len(set(written.tolist())) == len(written), "an address is written twice"
-    return launches
-
-
-def shuffled_runs(lengths):
-    index = torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths))
-    return index[torch.randperm(len(index))]
+from lanewise_kernels.scatter import gpu
+from lanewise_kernels.scatter.gpu import scatter_add_
+from lanewise_kernels.scatter.kernels import sorted_runs
+from lanewise_kernels.scatter.plan import SWITCHED_OFF
 
 
 @settings(max_examples=20)
@@ -94,7 +44,7 @@ def test_four_passes_round_once(dtype):
 
 @needs_interpreter
 def test_the_scan_that_a_gpu_runs_agrees_with_the_interpreters(monkeypatch):
-    monkeypatch.setattr(kernels, "INTERPRETED", tl.constexpr(False))
+    monkeypatch.setattr(sorted_runs, "INTERPRETED", tl.constexpr(False))
     index = shuffled_runs([1, 5, 2, 19, 3, 4])
     run(torch.randn(1, 6, 2), index, torch.randn(1, len(index), 2))
 
@@ -109,8 +59,8 @@ def test_each_optimisation_can_be_switched_off(off):
 @needs_interpreter
 @pytest.mark.parametrize("one_duplicate", [True, False])
 def test_distinct_rows_skip_the_reduction(one_duplicate, monkeypatch):
-    walks, walk = [], kernels._walk_chunks
-    monkeypatch.setattr(kernels, "_walk_chunks", lambda *args: walks.append(1) or walk(*args))
+    walks, walk = [], sorted_runs._walk_chunks
+    monkeypatch.setattr(sorted_runs, "_walk_chunks", lambda *args: walks.append(1) or walk(*args))
     planner = as_on("gfx942", one_duplicate=one_duplicate)
     run(torch.randn(1, 50, 8), torch.randperm(50), torch.randn(1, 50, 8), planner)
     assert bool(walks) != one_duplicate
@@ -202,17 +152,19 @@ def test_several_strided_indices_of_mixed_types_wrap_and_ravel():
     assert torch.equal(dest, expected)
 
 
-@needs_interpreter  # On a GPU the assert would end the process's use of the device.
+@survives_assertions
+@pytest.mark.parametrize("planner", [tiny, lambda *_: None], ids=["sorted", "unsorted"])
 @pytest.mark.parametrize(
     ("bad", "wrap_negative"),
     [(5, True), (-1, False), (-6, True), (256 + 1, False), (2**32 + 1, False), (-(2**63), True)],
 )
-def test_a_bad_index_fails_and_adds_nowhere(bad, wrap_negative):
+def test_a_bad_index_fails_and_adds_nowhere(bad, wrap_negative, planner):
     # As a second index, 5 would ravel to a row that exists.
     indices = [torch.tensor([0, 0, 1]), torch.tensor([2, bad, 4])]
-    dest = torch.zeros(1, 10, 1)
+    dest, source = torch.zeros(1, 10, 1), torch.ones(1, 3, 1)
+    options = {"wrap_negative": wrap_negative, "plan": planner(dest, source)}
     with pytest.raises(RuntimeError, match="index out of range"), watch_memory():
-        scatter_add_(dest, indices, [2, 5], torch.ones(1, 3, 1), wrap_negative=wrap_negative)
+        scatter_add_(dest, indices, [2, 5], source, **options)
     assert dest.flatten().tolist() == [0, 0, 1, 0, 0, 0, 0, 0, 0, 1]
 
 
@@ -225,15 +177,16 @@ def sparse_memory(elements, dtype):
     return torch.frombuffer(memory, dtype=dtype)
 
 
+@pytest.mark.parametrize("planner", [tiny, lambda *_: None], ids=["sorted", "unsorted"])
 @pytest.mark.parametrize(("huge", "axis"), list(itertools.product(["dest", "source"], range(3))))
-def test_offsets_past_32_bits(huge, axis):
+def test_offsets_past_32_bits(huge, axis, planner):
     # Each stride fits in 32 bits, and only the products overflow.
     shape, strides = [5, 5, 5], [25, 5, 1]
     strides[axis] = 2**30 + 128
     spread = sparse_memory(2**32 + 1024, torch.bfloat16).as_strided(shape, strides)
     tensors = dict.fromkeys(["dest", "source"], torch.randn(shape).bfloat16())
     tensors[huge] = spread.copy_(torch.randn(shape))
-    run(tensors["dest"], torch.tensor([4, 0, 4, 2, 3]), tensors["source"])
+    run(tensors["dest"], torch.tensor([4, 0, 4, 2, 3]), tensors["source"], planner)
 
 
 def test_rows_past_32_bits():
@@ -248,7 +201,10 @@ def test_rows_past_32_bits():
 
 def test_a_grid_too_long_for_one_launch_is_split(monkeypatch):
     monkeypatch.setattr(type(INTERPRETER), "max_workgroups", lambda device, waves: 2)
-    launches = run(torch.randn(1, 3, 2), shuffled_runs([5, 25, 7]), torch.randn(1, 37, 2))
+    gpu._prepare.cache_clear()
+    dest, source = torch.randn(1, 3, 2), torch.randn(1, 37, 2)
+    launches = run(dest, shuffled_runs([5, 25, 7]), source, overwrite=True)
+    gpu._prepare.cache_clear()
     assert all(len(watched.programs) <= 2 for watched in launches)
 
 
@@ -257,7 +213,7 @@ def test_more_entries_than_torch_can_sort_still_round_once(monkeypatch):
     dest = torch.tensor([2048.0, 5.0], dtype=torch.bfloat16).view(1, 2, 1)
     # Each batch by itself is too small to change 2048 in bfloat16.
     source = torch.full((1, 8, 1), 2.0, dtype=torch.bfloat16)
-    run(dest, torch.zeros(8, dtype=torch.int64), source, lambda dest, source: None)
+    run(dest, torch.zeros(8, dtype=torch.int64), source, lambda *_: None)
 
 
 def test_a_plan_for_other_tensors_is_refused():

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 
 import lanewise_kernels.torch as lw
+from lanewise_kernels.devices import INTERPRETER, gpu_for_cpu_tensors
 
 DTYPES = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
 
@@ -28,6 +29,11 @@ class BackendUnderTest:
     def interpreted(self):
         """The interpreter takes milliseconds per program, so tests give it smaller inputs."""
         return self.name == "triton" and self.device.type == "cpu"
+
+
+def examples(count):
+    """Fewer on the simulator, where nearly every random layout is a compilation of its own."""
+    return count if gpu_for_cpu_tensors() in (None, INTERPRETER) else count // 6
 
 
 def dtype_id(dtype):

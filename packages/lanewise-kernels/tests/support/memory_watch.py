@@ -9,8 +9,13 @@ import torch
 import triton
 from triton.runtime import interpreter
 
-needs_interpreter = pytest.mark.skipif(
-    not triton.knobs.runtime.interpret, reason="needs TRITON_INTERPRET=1"
+from lanewise_kernels.devices import gpu_for_cpu_tensors
+
+INTERPRETED = triton.knobs.runtime.interpret
+needs_interpreter = pytest.mark.skipif(not INTERPRETED, reason="needs TRITON_INTERPRET=1")
+# On a GPU a failed assertion would end the process's use of the device.
+survives_assertions = pytest.mark.skipif(
+    gpu_for_cpu_tensors() is None, reason="needs the interpreter or the simulator"
 )
 
 
@@ -60,7 +65,10 @@ class WatchedLaunch:
 
 @contextmanager
 def watch_memory():
-    """Raises MemoryFault on a race, or an access outside the arguments. Yields the launches."""
+    """Raises MemoryFault on a race, or an access outside the arguments. Yields the launches.
+
+    The simulator keeps its own watch, so there this sees nothing.
+    """
     launches = []
     builder, executor = interpreter.InterpreterBuilder, interpreter.GridExecutor
     run, load, store = executor.__call__, builder.create_masked_load, builder.create_masked_store

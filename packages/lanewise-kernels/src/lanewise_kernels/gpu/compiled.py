@@ -53,7 +53,7 @@ class _AbsentGpu:
 def compile_launch(launch: Launch, device: Device) -> Any:
     """The kernel that Triton would run. Replaces this process's Triton driver for good."""
     triton.runtime.driver.set_active(_AbsentGpu(device))
-    return launch.kernel.warmup(*launch.args, grid=launch.grid, **launch.keywords)
+    return launch.variant.compile()
 
 
 def read_machine_code(kernel: Any, device: Device) -> MachineCode:

@@ -16,6 +16,12 @@ from lanewise_kernels.loss.row_kernels import (
     read_targets,
     row_offsets,
 )
+from lanewise_kernels.loss.tile_kernels import (
+    in_whole_vectors,
+    split_position,
+    tile_length,
+    tile_offsets,
+)
 
 Factors = tuple[tl.tensor, ...]  # Quoted where used, since Triton evaluates annotations.
 
@@ -88,7 +94,7 @@ def _gradient(
     return round_to(values, DTYPE)
 
 
-@triton.jit(do_not_specialize=["units"])
+@triton.jit
 def loss_gradient(
     gradient: tl.tensor,
     upstream: tl.tensor,
@@ -111,6 +117,7 @@ def loss_gradient(
     span: tl.tensor,
     splits: tl.tensor,
     units: tl.tensor,
+    lane_bits: tl.tensor,
     smoothing: tl.float64,
     LAYOUT: tl.constexpr,
     ROWS: tl.constexpr,
@@ -118,6 +125,7 @@ def loss_gradient(
     VECTOR: tl.constexpr,
     IN_STEP: tl.constexpr,
     FLAT: tl.constexpr,
+    DENSE: tl.constexpr,
     INDEX: tl.constexpr,
     WIDE: tl.constexpr,
     SMOOTH: tl.constexpr,
@@ -129,7 +137,8 @@ def loss_gradient(
     for unit in range(tl.program_id(0).to(INDEX), units, tl.num_programs(0)):
         row = tl.cast(unit, INDEX) // splits * ROWS
         if LAYOUT == "tile":
-            row = row + tl.arange(0, ROWS)[:, None]
+            first_row = tl.cast(unit, INDEX) * (ROWS >> lane_bits)
+            row = first_row + tl.minimum(tl.arange(0, ROWS), (ROWS >> lane_bits) - 1)
         elif LAYOUT == "columns":
             row = row + tl.arange(0, ROWS)
         begin = (tl.cast(unit, INDEX) % splits).to(tl.int64) * span
@@ -148,15 +157,12 @@ def loss_gradient(
                 CLASSES // VECTOR, VECTOR, IN_STEP, SOFTMAX, SMOOTH,
             )  # fmt: skip
         elif LAYOUT == "tile":
-            position = tl.arange(0, CLASSES)[None, :]
-            # Against `classes` rather than `length`, whose divisibility the compiler cannot see.
-            has_class = begin + position < classes
-            mask = (row < rows) & has_class
-            at = scores + source + position.to(tl.int64) * stride_class
-            values = _gradient(
-                factors, at, mask, weights, begin, position, has_class, DTYPE, SOFTMAX, SMOOTH
-            )
-            tl.store(gradient + sink + position, values, mask=mask)
+            _across_tile(
+                factors, gradient, (inner, gradient_outer, gradient_class, gradient_inner),
+                scores, (inner, stride_outer, stride_class, stride_inner), weights, first_row,
+                tile_length(first_row, ROWS >> lane_bits, rows, classes), classes,
+                ROWS, VECTOR, FLAT, DENSE, SOFTMAX, SMOOTH,
+            )  # fmt: skip
         else:
             _down_columns(
                 factors, gradient + sink, gradient_class, scores + source, stride_class,
@@ -184,7 +190,7 @@ def _along_row(
     DTYPE: tl.constexpr = gradient.dtype.element_ty
     aligned, head, vectors = cut_at_vectors(source, length, VECTOR)
     to_read = tl.where(factors[0], vectors, 0)  # An ignored row's gradient needs no scores.
-    ends, has_end = ragged_ends(head, vectors * VECTOR, length, 2 * VECTOR)
+    ends, has_end = ragged_ends(head, vectors * VECTOR, length, LANES)
     at_ends = _gradient(
         factors, scores + source + ends, has_end, weights, begin, ends, has_end,
         DTYPE, SOFTMAX, SMOOTH,
@@ -203,6 +209,69 @@ def _along_row(
             mask, DTYPE, SOFTMAX, SMOOTH,
         )  # fmt: skip
         tl.store(gradient + sink + offset, values, mask=mask)
+
+
+@triton.jit
+def _across_tile(
+    factors: "Factors",
+    gradient: tl.tensor,
+    gradient_geometry: tl.tuple,
+    scores: tl.tensor,
+    geometry: tl.tuple,
+    weights: tl.tensor,
+    first_row: tl.tensor,
+    length: tl.tensor,
+    classes: tl.tensor,
+    THREADS: tl.constexpr,
+    VECTOR: tl.constexpr,
+    FLAT: tl.constexpr,
+    DENSE: tl.constexpr,
+    SOFTMAX: tl.constexpr,
+    SMOOTH: tl.constexpr,
+) -> None:
+    """Lanes run along the tile's rows end to end, 128 bits at a time where they are ``DENSE``."""
+    work = (factors, weights, length, classes)
+    in_vectors = 0
+    if DENSE:
+        start = in_whole_vectors(first_row.to(tl.int64) * classes)
+        in_vectors = in_whole_vectors(length)
+        for first in range(0, in_vectors, THREADS * VECTOR):
+            position = in_whole_vectors(first) + tl.arange(0, THREADS * VECTOR)
+            _at_positions(
+                work, gradient + start + position, scores + start + position, position,
+                position < in_vectors, SOFTMAX, SMOOTH,
+            )  # fmt: skip
+    for first in range(in_vectors, length, THREADS):
+        rest = first + tl.arange(0, THREADS)
+        nearest = tl.minimum(rest, length - 1)
+        to = gradient + tile_offsets(first_row, nearest, classes, gradient_geometry, FLAT)
+        at = scores + tile_offsets(first_row, nearest, classes, geometry, FLAT)
+        _at_positions(work, to, at, rest, rest < length, SOFTMAX, SMOOTH)
+
+
+@triton.jit
+def _at_positions(
+    work: tl.tuple,
+    gradient: tl.tensor,
+    scores: tl.tensor,
+    position: tl.tensor,
+    mask: tl.tensor,
+    SOFTMAX: tl.constexpr,
+    SMOOTH: tl.constexpr,
+) -> None:
+    """Each element takes its row's factors from the lane that read them."""
+    factors, weights, length, classes = work
+    counted, hot, g, peak, slope, at_label, share = factors
+    row, c = split_position(tl.minimum(position, length - 1), classes)
+    hot = tl.gather(tl.where(counted, hot, -2), row, 0)
+    if len(g.shape):
+        g = tl.gather(g, row, 0)
+    if SOFTMAX:
+        peak, slope = tl.gather(peak, row, 0), tl.gather(slope, row, 0)
+    theirs = (hot != -2, hot, g, peak, slope, tl.gather(at_label, row, 0), share)
+    DTYPE: tl.constexpr = gradient.dtype.element_ty
+    values = _gradient(theirs, scores, mask, weights, 0, c, mask, DTYPE, SOFTMAX, SMOOTH)
+    tl.store(gradient, values, mask)
 
 
 @triton.jit

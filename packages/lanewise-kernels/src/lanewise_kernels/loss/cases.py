@@ -30,7 +30,7 @@ def small_cases() -> list[LaunchCase]:
     """Every layout, whole and split, plainly and with every option."""
     shapes = {
         "narrow": (300, 5),
-        "medium": (40, 21),
+        "medium": (140, 21),
         "wide": (3, 1031),
         "spatial": (2, 5, 70),
         "long-columns": (2, 37, 3),

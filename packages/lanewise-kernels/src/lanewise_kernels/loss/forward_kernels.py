@@ -5,7 +5,8 @@ import triton.language as tl
 
 from lanewise_kernels.gpu.numerics import round_to, widen
 from lanewise_kernels.loss.row_kernels import read_targets, row_offsets
-from lanewise_kernels.loss.scan_kernels import anchor_near, merge_splits, scan_columns, scan_tile
+from lanewise_kernels.loss.scan_kernels import anchor_near, merge_splits, scan_columns
+from lanewise_kernels.loss.tile_kernels import scan_tile
 
 
 @triton.jit
@@ -28,7 +29,7 @@ def _publish(
         tl.store(loss, round_to(loss_sum, loss.dtype.element_ty))
 
 
-@triton.jit(do_not_specialize=["tiles"])
+@triton.jit
 def loss_reduce_rows(
     scores: tl.tensor,
     targets: tl.tensor,
@@ -40,6 +41,7 @@ def loss_reduce_rows(
     total_weight: tl.tensor,
     in_range: tl.tensor,
     sums: tl.tensor,
+    shift: tl.tensor,
     stride_class: tl.tensor,
     rows: tl.tensor,
     classes: tl.tensor,
@@ -49,41 +51,58 @@ def loss_reduce_rows(
     ignore_index: tl.tensor,
     splits: tl.tensor,
     tiles: tl.tensor,
+    lane_bits: tl.tensor,
     smoothing: tl.float64,
     LAYOUT: tl.constexpr,
     ROWS: tl.constexpr,
     CLASSES: tl.constexpr,
     FLAT: tl.constexpr,
+    DENSE: tl.constexpr,
     INDEX: tl.constexpr,
     WIDE: tl.constexpr,
     SMOOTH: tl.constexpr,
     REDUCTION: tl.constexpr,
 ) -> None:
-    """NLL has no ``statistics``. A lone workgroup has no ``sums``, and publishes the result."""
+    """NLL has no ``statistics``. A lone workgroup leaves no ``sums``, and publishes."""
     losses = tl.full([ROWS], 0, tl.float64)
     counted_weights = tl.full([ROWS], 0, tl.float64)
     any_bad = tl.full([ROWS], 0, tl.int32)
     for tile in range(tl.program_id(0).to(INDEX), tiles, tl.num_programs(0)):
-        row = tl.cast(tile, INDEX) * ROWS + tl.arange(0, ROWS)
+        lane = tl.arange(0, ROWS)
+        if LAYOUT == "tile":
+            first_row = tl.cast(tile, INDEX) * (ROWS >> lane_bits)
+            row = first_row + (lane >> lane_bits)
+        else:
+            row = tl.cast(tile, INDEX) * ROWS + lane
         inside = row < rows
         label, weight, counted, bad = read_targets(
             targets, weights, row, rows, classes, ignore_index, WIDE
         )
-        starts = scores + row_offsets(row, inner, stride_outer, stride_inner, FLAT)
-        picked = widen(tl.load(starts + label * stride_class, mask=counted, other=0))
+        if LAYOUT == "tile":
+            geometry = (inner, stride_outer, stride_class, stride_inner)
+            picked, peak, total, spread = scan_tile(
+                scores, first_row, label, weights, rows, classes, lane_bits, geometry,
+                FLAT, DENSE, SMOOTH,
+            )  # fmt: skip
+            # From here the first lane of a row speaks for it.
+            inside &= (lane & ((1 << lane_bits) - 1)) == 0
+            counted, weight = counted & inside, tl.where(inside, weight, 0.0)
+        else:
+            starts = scores + (shift + row_offsets(row, inner, stride_outer, stride_inner, FLAT))
+            if LAYOUT == "gather" or SMOOTH:
+                picked = widen(tl.load(starts + label * stride_class, mask=counted, other=0))
+            else:
+                picked = tl.full([ROWS], 0, WIDE)  # The scan comes across it.
         if statistics is None:
             row_loss = -picked * weight
         else:
             anchor = anchor_near(picked)
-            if LAYOUT == "tile":
-                peak, total, spread = scan_tile(
-                    starts, inside, anchor, weights, classes, CLASSES, SMOOTH
-                )
-            elif LAYOUT == "columns":
-                peak, total, spread = scan_columns(
-                    starts, inside, anchor, weights, 0, classes, stride_class, CLASSES, SMOOTH
-                )
-            else:
+            if LAYOUT == "columns":
+                peak, total, spread, picked = scan_columns(
+                    starts, inside, label.to(tl.int32), anchor, weights, 0, classes, stride_class,
+                    CLASSES, SMOOTH,
+                )  # fmt: skip
+            elif LAYOUT == "gather":
                 peak, total, spread = merge_splits(partial, row, counted, rows, splits, SMOOTH)
             log_total = tl.log(total)
             row_loss = weight * (log_total + (peak - picked))
@@ -105,7 +124,7 @@ def loss_reduce_rows(
 
     loss_sum, weight_sum = tl.sum(losses, 0), tl.sum(counted_weights, 0)
     bad_rows = tl.sum(any_bad, 0)
-    if sums is None:
+    if tl.num_programs(0) == 1:
         _publish(loss, total_weight, in_range, loss_sum, weight_sum, bad_rows, REDUCTION)
     else:
         at = sums + tl.program_id(0)
@@ -114,7 +133,7 @@ def loss_reduce_rows(
         tl.store(at + 2 * tl.num_programs(0), bad_rows.to(tl.float64))
 
 
-@triton.jit(do_not_specialize=["workgroups"])
+@triton.jit
 def loss_finish(
     sums: tl.tensor,
     loss: tl.tensor,

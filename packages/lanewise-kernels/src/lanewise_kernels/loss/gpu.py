@@ -1,24 +1,27 @@
 """The losses in Triton: the launches of a plan. Nothing here waits for the device."""
 
-from typing import Any
+import functools
+import math
+from typing import Any, NamedTuple
 
 import torch
 import triton.language as tl
 from torch import Tensor
 
-from lanewise_kernels.gpu.launch import launch, launch_device
+from lanewise_kernels.devices import Device
+from lanewise_kernels.gpu.arguments import (
+    ALIGNMENT,
+    ReadOnly,
+    Revealed,
+    address_to_read,
+    reveal_if_one,
+)
+from lanewise_kernels.gpu.launch import Launcher, launch_device
 from lanewise_kernels.loss.backward_kernels import loss_gradient
 from lanewise_kernels.loss.forward_kernels import loss_finish, loss_reduce_rows
-from lanewise_kernels.loss.plan import (
-    VECTOR_BYTES,
-    LossGpuTuning,
-    Pass,
-    Shape,
-    plan_backward,
-    plan_forward,
-)
+from lanewise_kernels.loss.plan import LossGpuTuning, Pass, Shape, plan_backward, plan_forward
 from lanewise_kernels.loss.scan_kernels import cross_entropy_scan_columns, cross_entropy_scan_wide
-from lanewise_kernels.loss.tensors import MEAN, NONE, SUM, Options, Outputs, as_planes
+from lanewise_kernels.loss.tensors import MEAN, NONE, SUM, Options, Outputs
 
 _REDUCTIONS = {NONE: "none", MEAN: "mean", SUM: "sum"}
 _FINISH_LANES = 1024
@@ -30,53 +33,27 @@ def forward(
     scores: Tensor, target: Tensor, weight: Tensor | None, options: Options, outputs: Outputs
 ) -> None:
     """Fill ``outputs``. ``target`` and ``weight`` are contiguous, and ``weight`` is wide."""
-    planes = _planes(scores)
-    device, shape = launch_device(planes), _shape(planes)
-    plan = plan_forward(shape, options.softmax, device, LossGpuTuning.on(device))
     loss, total_weight, statistics = outputs
-    partial = None
-    if plan.scan:
-        partial = statistics.new_empty((plan.scan.splits, 3, shape.rows))
-        _scan(plan.scan, planes, target, weight if options.smoothing else None, options, partial)
-
-    rows = plan.reduce
-    in_range = planes.new_empty((), dtype=torch.int32)
-    sums = total_weight.new_empty((3, rows.workgroups)) if rows.workgroups > 1 else None
-    launch(
-        loss_reduce_rows,
-        (rows.workgroups,),
-        planes,
-        target,
-        weight,
-        weight.sum() if weight is not None and options.smoothing else None,
-        partial,
-        statistics if options.softmax else None,
-        loss,
-        total_weight,
-        in_range,
-        sums,
-        planes.stride(1),
-        splits=plan.scan.splits if plan.scan else 1,
-        tiles=rows.tiles,
-        **_common_arguments(rows, options, planes),
-        **_row_arguments(rows, options, planes),
+    scores, gpu = _with_one_spatial_stride(scores), launch_device(scores)
+    dtypes = target.dtype, None if weight is None else weight.dtype, loss.dtype
+    scan, reduce, finish, partial_size, sums_size, shift, complaint = _prepare_forward(
+        _layout(scores), dtypes, options, scores.device, gpu, LossGpuTuning.on(gpu)
     )
-    if sums is not None:
-        launch(
-            loss_finish,
-            (1,),
-            sums,
-            loss,
-            total_weight,
-            in_range,
-            rows.workgroups,
-            LANES=_FINISH_LANES,
-            REDUCTION=_REDUCTIONS[options.reduction],
-            num_warps=4,
-        )
-    torch._assert_async(
-        in_range, f"A target is out of bounds. The input has {shape.classes} classes."
-    )
+    softmax, source, partial = options.softmax, ReadOnly(scores, shift), None
+    smoothed_weight = weight if options.smoothing else None
+    if scan:
+        partial = statistics.new_empty(partial_size)
+        scan(source, target, smoothed_weight, partial)
+    in_range = loss.new_empty((), dtype=torch.int32)
+    # A lone workgroup leaves no sums, and needs only a pointer of their type.
+    sums = total_weight.new_empty(sums_size) if finish else total_weight
+    reduce(
+        source, target, weight, None if smoothed_weight is None else smoothed_weight.sum(), partial,
+        statistics if softmax else None, loss, total_weight, in_range, sums,
+    )  # fmt: skip
+    if finish:
+        finish(sums, loss, total_weight, in_range)
+    torch._assert_async(in_range, complaint)
 
 
 def backward(
@@ -90,111 +67,260 @@ def backward(
     gradient: Tensor,
 ) -> None:
     """Fill ``gradient``, which comes from ``empty_gradient``."""
-    gradient = _planes(gradient)
-    planes = _planes(scores) if options.softmax else gradient
-    device, shape = launch_device(planes), _shape(planes)
-    vector = VECTOR_BYTES // shape.itemsize
-    in_step = planes.storage_offset() % vector == 0 and all(
-        size == 1 or (ours - theirs) % vector == 0
-        for size, ours, theirs in zip(planes.shape, gradient.stride(), planes.stride(), strict=True)
+    softmax, gpu = options.softmax, launch_device(gradient)
+    scores = _with_one_spatial_stride(scores) if softmax else gradient
+    dtypes = (
+        target.dtype,
+        None if weight is None else weight.dtype,
+        upstream.dtype,
+        total_weight.dtype,
     )
-    plan = plan_backward(shape, gradient.stride(1) == 1, in_step, device, LossGpuTuning.on(device))
-    source, shift = _from_aligned_start(planes) if plan.layout == "wide" else (planes, 0)
-    launch(
+    launcher, shift = _prepare_backward(
+        _layout(scores),
+        _layout(gradient),
+        dtypes,
+        options,
+        gradient.device,
+        gpu,
+        LossGpuTuning.on(gpu),
+    )
+    launcher(
+        gradient, upstream.contiguous(), ReadOnly(scores, shift), target, weight, total_weight,
+        statistics if softmax else None,
+    )  # fmt: skip
+
+
+_Layout = tuple[tuple[int, ...], tuple[int, ...], torch.dtype, int, bool]
+
+
+def _layout(tensor: Tensor) -> _Layout:
+    """Ends with the bytes since a 128-bit boundary, and whether the storage reaches back to it."""
+    past = address_to_read(tensor) % ALIGNMENT
+    reaches = not past or tensor.storage_offset() * tensor.itemsize >= past
+    return tensor.shape, tensor.stride(), tensor.dtype, past, reaches
+
+
+def _with_one_spatial_stride(scores: Tensor) -> Tensor:
+    """It copies only spatial axes that no one stride can describe."""
+    return scores.flatten(2) if scores.dim() > 3 else scores
+
+
+class _Planes(NamedTuple):
+    """A tensor as (outer, classes, inner). Where there is one axis of rows, it is the inner."""
+
+    sizes: tuple[int, int, int]
+    strides: tuple[int, int, int]
+    itemsize: int
+    shift: int | None
+    """The elements since a 128-bit boundary, or None if no pointer into the storage is on one.
+
+    Triton vectorises only loads from an aligned pointer, and a slice such as ``logits[1:]`` has
+    none. So the kernels are given that boundary, and add the shift back.
+    """
+
+    @classmethod
+    def of(cls, layout: _Layout) -> "_Planes":
+        shape, strides, dtype, past, reaches = layout
+        if len(shape) == 1:
+            shape, strides = (1, *shape), (0, *strides)
+        classes, class_stride = shape[1], strides[1] if shape[1] > 1 else 1
+        spatial = [stride for size, stride in zip(shape[2:], strides[2:], strict=True) if size > 1]
+        if spatial:
+            sizes = shape[0], classes, math.prod(shape[2:])
+            steps = (
+                strides[0] if shape[0] > 1 else sizes[2] * spatial[-1],
+                class_stride,
+                spatial[-1],
+            )
+        else:
+            sizes, steps = (
+                (1, classes, shape[0]),
+                (0, class_stride, strides[0] if shape[0] > 1 else classes),
+            )
+        usable = reaches and past % dtype.itemsize == 0
+        return cls(sizes, steps, dtype.itemsize, past // dtype.itemsize if usable else None)
+
+    @property
+    def shape(self) -> Shape:
+        outer, classes, inner = self.sizes
+        return Shape(outer * inner, classes, self.itemsize, self.strides[1] == 1)
+
+    @property
+    def flat(self) -> bool:
+        """Whether rows are evenly spaced. One image counts as several, to spare a compilation."""
+        outer_stride, class_stride, inner_stride = self.strides
+        one_axis = self.sizes[0] == 1 and outer_stride == 0
+        return one_axis or (class_stride == 1 and outer_stride == self.sizes[2] * inner_stride)
+
+    @property
+    def dense(self) -> bool:
+        return self.flat and self.strides[1:] == (1, self.sizes[1]) and self.shift == 0
+
+
+class _Forward(NamedTuple):
+    scan: Launcher | None
+    reduce: Launcher
+    finish: Launcher | None
+    partial_size: int
+    sums_size: int
+    shift: int
+    complaint: str
+
+
+@functools.lru_cache(maxsize=4096)
+def _prepare_forward(
+    layout: _Layout,
+    dtypes: tuple[Any, ...],
+    options: Options,
+    device: torch.device,
+    gpu: Device,
+    tuning: LossGpuTuning,
+) -> _Forward:
+    """``dtypes`` only tells apart the calls that need different compilations."""
+    planes = _Planes.of(layout)
+    shape, reduction = planes.shape, _REDUCTIONS[options.reduction]
+    plan = plan_forward(shape, options.softmax, gpu, tuning)
+    scan, finish, shift = None, None, 0
+    if plan.scan:
+        arguments = _common_arguments(plan.scan, options, planes)
+        arguments.update(span=plan.scan.span, splits=plan.scan.splits, units=plan.scan.units)
+        if plan.scan.layout == "wide":
+            kernel, shift = cross_entropy_scan_wide, planes.shift or 0
+            aligned = planes.shift is not None
+            arguments.update(shift=shift, VECTOR=ALIGNMENT // planes.itemsize)
+            del arguments["stride_class"]
+        else:
+            kernel, aligned = cross_entropy_scan_columns, _columns_in_vectors(plan.scan, planes)
+            arguments.update(ROWS=plan.scan.tile_rows)
+        scan = Launcher(kernel, plan.scan.workgroups, device, ["scores"] * aligned, **arguments)
+
+    rows = plan.reduce
+    aligned = planes.dense if rows.layout == "tile" else _columns_in_vectors(rows, planes)
+    reduce = Launcher(
+        loss_reduce_rows,
+        rows.workgroups,
+        device,
+        ["scores"] * aligned,
+        shift=shift if plan.scan else Revealed(0),
+        splits=plan.scan.splits if plan.scan else 1,
+        tiles=rows.tiles,
+        **_common_arguments(rows, options, planes),
+        **_row_arguments(rows, options, planes),
+    )
+    if rows.workgroups > 1:
+        finish = Launcher(
+            loss_finish,
+            1,
+            device,
+            workgroups=rows.workgroups,
+            LANES=_FINISH_LANES,
+            REDUCTION=reduction,
+            num_warps=4,
+        )
+    partial_size = plan.scan.splits * 3 * shape.rows if plan.scan else 0
+    complaint = f"A target is out of bounds. The input has {shape.classes} classes."
+    return _Forward(scan, reduce, finish, partial_size, 3 * rows.workgroups, shift, complaint)
+
+
+@functools.lru_cache(maxsize=4096)
+def _prepare_backward(
+    scores_layout: _Layout,
+    gradient_layout: _Layout,
+    dtypes: tuple[Any, ...],
+    options: Options,
+    device: torch.device,
+    gpu: Device,
+    tuning: LossGpuTuning,
+) -> tuple[Launcher, int]:
+    planes, gradient = _Planes.of(scores_layout), _Planes.of(gradient_layout)
+    vector = ALIGNMENT // planes.itemsize
+    in_step = planes.shift == gradient.shift == 0 and all(
+        size == 1 or (ours - theirs) % vector == 0
+        for size, ours, theirs in zip(planes.sizes, gradient.strides, planes.strides, strict=True)
+    )
+    plan = plan_backward(planes.shape, gradient.strides[1] == 1, in_step, gpu, tuning)
+    wide, shift = plan.layout == "wide", 0
+    if wide:
+        shift = planes.shift or 0
+        aligned = ["scores"] * (planes.shift is not None) + ["gradient"] * in_step
+    else:
+        dense = plan.layout == "tile" and planes.dense and gradient.dense
+        aligned = ["scores", "gradient"] * (dense or _columns_in_vectors(plan, planes, gradient))
+    outer_stride, class_stride, inner_stride = _strides(plan, gradient, planes)
+    launcher = Launcher(
         loss_gradient,
-        (plan.workgroups,),
-        gradient,
-        upstream.contiguous(),
-        source,
-        target,
-        weight,
-        total_weight,
-        statistics if options.softmax else None,
-        shift,
-        planes.stride(1),
-        gradient_outer=gradient.stride(0),
-        gradient_class=gradient.stride(1),
-        gradient_inner=gradient.stride(2),
+        plan.workgroups,
+        device,
+        aligned,
+        shift=shift,
+        gradient_outer=outer_stride,
+        gradient_class=class_stride,
+        gradient_inner=inner_stride,
         span=plan.span,
         splits=plan.splits,
         units=plan.units,
         VECTOR=vector,
-        IN_STEP=in_step,
+        IN_STEP=wide and in_step,
         **_common_arguments(plan, options, planes, gradient),
-        **_row_arguments(plan, options, planes),
+        **_row_arguments(plan, options, planes, gradient),
+    )
+    return launcher, shift
+
+
+def _columns_in_vectors(plan: Pass, *tensors: _Planes) -> bool:
+    """Whether a lane has several rows, and can fetch a class of them all at once."""
+    return (
+        plan.layout == "columns"
+        and plan.rows_per_lane > 1
+        and all(
+            planes.shift == 0
+            and planes.strides[2] == 1
+            and math.gcd(planes.sizes[2], *planes.strides[:2]) % ALIGNMENT == 0
+            for planes in tensors
+        )
     )
 
 
-def _scan(
-    plan: Pass,
-    planes: Tensor,
-    target: Tensor,
-    weight: Tensor | None,
-    options: Options,
-    partial: Tensor,
-) -> None:
-    arguments = _common_arguments(plan, options, planes)
-    arguments.update(span=plan.span, splits=plan.splits, units=plan.units)
-    if plan.layout == "wide":
-        kernel = cross_entropy_scan_wide
-        planes, shift = _from_aligned_start(planes)
-        arguments.update(shift=shift, VECTOR=VECTOR_BYTES // planes.itemsize)
-    else:
-        kernel = cross_entropy_scan_columns
-        arguments.update(stride_class=planes.stride(1), ROWS=plan.tile_rows)
-    launch(kernel, (plan.workgroups,), planes, target, weight, partial, **arguments)
+def _strides(plan: Pass, planes: _Planes, *alongside: _Planes) -> tuple[int, ...]:
+    if _columns_in_vectors(plan, planes, *alongside):
+        return tuple(map(Revealed, planes.strides))
+    outer, across_classes, inner = planes.strides
+    if plan.layout == "columns":
+        return outer, across_classes, reveal_if_one(inner)
+    return outer, reveal_if_one(across_classes), inner
 
 
 def _common_arguments(
-    plan: Pass, options: Options, planes: Tensor, *alongside: Tensor
+    plan: Pass, options: Options, planes: _Planes, *alongside: _Planes
 ) -> dict[str, Any]:
-    outer, classes, inner = planes.shape
-    flat = outer == 1 or all(t.stride(0) == inner * t.stride(2) for t in (planes, *alongside))
+    outer, classes, inner = planes.sizes
+    stride_outer, stride_class, stride_inner = _strides(plan, planes, *alongside)
+    size = Revealed if _columns_in_vectors(plan, planes, *alongside) else int
     narrow = max(outer * inner, plan.units) < _NARROW_INDEX_BELOW
     return {
-        "rows": outer * inner,
+        "rows": size(outer * inner),
         "classes": classes,
-        "inner": inner,
-        "stride_outer": planes.stride(0),
-        "stride_inner": planes.stride(2),
+        "inner": size(inner),
+        "stride_outer": stride_outer,
+        "stride_class": stride_class,
+        "stride_inner": stride_inner,
         "ignore_index": options.ignore_index,
         "CLASSES": plan.tile_classes,
-        "FLAT": flat,
+        "FLAT": all(tensor.flat for tensor in (planes, *alongside)),
         "INDEX": tl.int32 if narrow else tl.int64,
         "SMOOTH": options.smoothing > 0,
         "num_warps": plan.waves,
     }
 
 
-def _row_arguments(plan: Pass, options: Options, planes: Tensor) -> dict[str, Any]:
+def _row_arguments(plan: Pass, options: Options, *tensors: _Planes) -> dict[str, Any]:
+    tile = plan.layout == "tile"
     return {
-        "smoothing": options.smoothing,
+        "lane_bits": plan.lanes_per_row.bit_length() - 1,
+        "smoothing": float(options.smoothing),
         "LAYOUT": plan.layout,
-        "ROWS": plan.tile_rows,
-        "WIDE": tl.float64 if planes.dtype == torch.float64 else tl.float32,
+        "ROWS": plan.tile_rows * plan.lanes_per_row,
+        "DENSE": tile and all(planes.dense for planes in tensors),
+        "WIDE": tl.float64 if tensors[0].itemsize == 8 else tl.float32,
         "REDUCTION": _REDUCTIONS[options.reduction],
     }
-
-
-def _planes(tensor: Tensor) -> Tensor:
-    """With the rows on the inner axis where there is nothing else on it, so that they are flat."""
-    planes = as_planes(tensor)
-    return planes.transpose(0, 2) if planes.shape[2] == 1 else planes
-
-
-def _shape(planes: Tensor) -> Shape:
-    outer, classes, inner = planes.shape
-    return Shape(outer * inner, classes, planes.itemsize, planes.stride(1) == 1)
-
-
-def _from_aligned_start(planes: Tensor) -> tuple[Tensor, int]:
-    """A view that starts ``shift`` elements early, on a 128-bit boundary of the storage.
-
-    Triton vectorises only loads from an aligned pointer, and a slice such as ``logits[1:]`` has
-    none. The kernels add the shift back.
-    """
-    offset = int(planes.storage_offset())
-    shift = offset % (VECTOR_BYTES // planes.itemsize)
-    if shift:
-        planes = planes.as_strided((1,), (1,), offset - shift)
-    return planes, shift

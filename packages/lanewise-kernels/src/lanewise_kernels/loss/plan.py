@@ -1,22 +1,26 @@
-"""Launch plans for the losses: pure functions of the shape, the device and its tuning."""
+"""Launch plans for the losses: pure functions of the shape, the device and its tuning.
 
-import functools
+Each block shape is a compilation, so there are few, and they change only at a few sizes.
+"""
+
 import math
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from lanewise_kernels import costs
-from lanewise_kernels.devices import Device
+from lanewise_kernels.devices import TARGETS, Device
 from lanewise_kernels.profiles import NEVER, Tunables, choice
 
 VECTOR_BYTES = 16
 MAX_THREADS = 1024
 # Classes that a lane loads before it waits for any, when each lane has rows of its own.
 CLASS_GROUP = 4
-# Up to here a lane takes a whole row, since a reduction across lanes costs more than the row.
-LANE_PER_ROW_CLASSES = 16
-# From here a row fills a wave with 128-bit loads.
-WIDE_CLASSES = 512
+# A tile of short rows. It has eight rows or more, so that it starts on a 128-bit boundary.
+TILE_THREADS = 256
+TILE_SCORES_PER_LANE = 16
+MAX_TILE_CLASSES = TILE_THREADS * TILE_SCORES_PER_LANE // 8
+# Shorter rows get one wave, since a whole workgroup's loads would mostly lie past their end.
+LONG_ROW_BYTES = 16_384
 # The pieces of a row are merged one after another, so there must not be too many.
 MAX_SPLITS = 256
 # A lane sums this many classes at most, which bounds float32's error.
@@ -49,16 +53,18 @@ class LossGpuTuning(Tunables):
     rows_per_lane: int = choice(4, 1, 2)
     workgroups_per_unit: int = choice(8, 4, 16)
     """Rows are split until each compute unit has this many workgroups."""
-    single_workgroup_rows: int = choice(16_384, 4096, 65_536)
+    single_workgroup_rows: int = choice(4096, 16_384, 65_536)
     """Up to here one workgroup reduces the rows, which saves the second stage's launch."""
+    thread_rule: bool = False
+    """Size a lone workgroup by ``nll_threads``, at the cost of a compilation for each size."""
     fixed_threads: int = 0
-    """If not zero, replaces the thread rule."""
+    """If not zero, the size of a lone workgroup."""
 
 
 _ONE_WORKGROUP = {"single_workgroup_rows": NEVER, "rows_per_lane": 1}
 LAUNCH_POLICIES: dict[str, dict[str, int]] = {
     "fixed-32": {**_ONE_WORKGROUP, "fixed_threads": 32},
-    "upstream": _ONE_WORKGROUP,
+    "upstream": {**_ONE_WORKGROUP, "thread_rule": True},
     "lanewise": {},
 }
 """Overrides of ``LossGpuTuning``: PyTorch's old launch, its present one, and ours."""
@@ -98,6 +104,8 @@ class Pass:
     span: int
     splits: int
     tile_classes: int = 1
+    rows_per_lane: int = 1
+    lanes_per_row: int = 1
 
     @property
     def units(self) -> int:
@@ -112,14 +120,19 @@ class ForwardPlan:
     """Computes and sums the rows' losses. Several workgroups need a second stage."""
 
 
-@functools.lru_cache(maxsize=1024)
+class Launches(NamedTuple):
+    forward: int
+    """Not counting torch's one-thread kernel that asserts the targets were in range."""
+    backward: int
+
+
 def plan_forward(shape: Shape, softmax: bool, device: Device, tuning: LossGpuTuning) -> ForwardPlan:
     if not softmax:
         return ForwardPlan(None, _gather(shape, device, tuning))
-    if not shape.classes_adjacent or shape.classes <= LANE_PER_ROW_CLASSES:
+    if not shape.classes_adjacent:
         scan = _columns(shape, device, tuning, MAX_PARTIAL_SUMS)
-    elif shape.classes < WIDE_CLASSES:
-        scan = _tile(shape, device, tuning, MAX_PARTIAL_SUMS)
+    elif shape.classes <= MAX_TILE_CLASSES:
+        scan = _tile(shape, device, MAX_PARTIAL_SUMS)
     else:
         scan = _wide(shape, device, tuning)
     if scan.layout == "wide" or scan.splits > 1:
@@ -127,7 +140,6 @@ def plan_forward(shape: Shape, softmax: bool, device: Device, tuning: LossGpuTun
     return ForwardPlan(None, scan)
 
 
-@functools.lru_cache(maxsize=1024)
 def plan_backward(
     shape: Shape, classes_last: bool, in_step: bool, device: Device, tuning: LossGpuTuning
 ) -> Pass:
@@ -136,76 +148,66 @@ def plan_backward(
     ``in_step`` says that each row of the gradient is aligned like its row of scores.
     """
     limit = device.max_workgroups(tuning.waves)
-    if not classes_last:
+    if classes_last and shape.classes <= MAX_TILE_CLASSES:
+        return _tile(shape, device, device.max_workgroups(TILE_THREADS // device.wave_size))
+    if not (classes_last and shape.classes_adjacent):
         return _columns(shape, device, tuning, limit)
-    if not shape.classes_adjacent or shape.classes < WIDE_CLASSES:
-        return _tile(shape, device, tuning, limit)
     # Out of step each element has a store of its own, and their addresses fill the registers.
     return _wide(shape, device, tuning if in_step else replace(tuning, vectors_per_lane=1))
 
 
+def count_launches(shape: Shape, softmax: bool, device: Device = TARGETS["gfx942"]) -> Launches:
+    """What a loss takes under the default tuning."""
+    plan = plan_forward(shape, softmax, device, LossGpuTuning())
+    return Launches(1 + (plan.scan is not None) + (plan.reduce.workgroups > 1), 1)
+
+
 def _gather(shape: Shape, device: Device, tuning: LossGpuTuning) -> Pass:
-    if shape.rows > tuning.single_workgroup_rows:
-        waves, tile_rows = tuning.waves, _rows_across_lanes(shape, device, tuning)
-        workgroups = min(_ceil_div(shape.rows, tile_rows), MAX_PARTIAL_SUMS)
-    else:
+    threads, lone = tuning.waves * device.wave_size, shape.rows <= tuning.single_workgroup_rows
+    if lone and tuning.fixed_threads:
+        threads = min(_power_of_two(tuning.fixed_threads), MAX_THREADS)
+    elif lone and tuning.thread_rule:
         threads = nll_threads(shape.rows, device.wave_size)
-        if tuning.fixed_threads:
-            threads = min(_power_of_two(tuning.fixed_threads), MAX_THREADS)
-        waves, tile_rows = _ceil_div(threads, device.wave_size), threads * tuning.rows_per_lane
-        workgroups = 1
-    tiles = _ceil_div(shape.rows, tile_rows)
+    tile_rows = threads * _rows_per_lane(shape, tuning)
+    waves, tiles = _ceil_div(threads, device.wave_size), _ceil_div(shape.rows, tile_rows)
+    workgroups = 1 if lone else min(tiles, MAX_PARTIAL_SUMS)
     return Pass("gather", workgroups, waves, tile_rows, tiles, shape.classes, 1)
 
 
 def _wide(shape: Shape, device: Device, tuning: LossGpuTuning) -> Pass:
-    vector = VECTOR_BYTES // shape.itemsize
-    per_wave = device.wave_size * vector * tuning.vectors_per_lane
-    # A short row gets fewer waves, then fewer loads per lane, rather than idle lanes.
-    tile_classes = min(_power_of_two(shape.classes), tuning.waves * per_wave)
-    waves = max(tile_classes // per_wave, 1)
+    waves, vectors = tuning.waves, tuning.vectors_per_lane
+    if shape.classes * shape.itemsize < LONG_ROW_BYTES:
+        waves, vectors = 1, min(vectors, 2)
+    tile_classes = waves * device.wave_size * vectors * VECTOR_BYTES // shape.itemsize
     wanted = _ceil_div(_workgroups_to_fill(device, tuning), shape.rows)
     span, splits = _split(shape.classes, wanted, tile_classes)
     workgroups = min(shape.rows * splits, device.max_workgroups(waves))
     return Pass("wide", workgroups, waves, 1, shape.rows, span, splits, tile_classes)
 
 
-def _tile(shape: Shape, device: Device, tuning: LossGpuTuning, limit: int) -> Pass:
-    tile_classes = min(_power_of_two(shape.classes), WIDE_CLASSES)
-    # A lane keeps several values for each row that it touches, so it gets few elements.
-    per_lane = 4 if shape.itemsize == 8 else 8
-    tile_rows = max(tuning.waves * device.wave_size * per_lane // tile_classes, 1)
-    tiles, splits = _ceil_div(shape.rows, tile_rows), _ceil_div(shape.classes, tile_classes)
-    workgroups = min(tiles * splits, limit)
-    return Pass(
-        "tile", workgroups, tuning.waves, tile_rows, tiles, tile_classes, splits, tile_classes
-    )
+def _tile(shape: Shape, device: Device, limit: int) -> Pass:
+    lanes = _power_of_two(_ceil_div(shape.classes, TILE_SCORES_PER_LANE))
+    waves, tile_rows = TILE_THREADS // device.wave_size, TILE_THREADS // lanes
+    tiles = _ceil_div(shape.rows, tile_rows)
+    workgroups = min(tiles, limit)
+    return Pass("tile", workgroups, waves, tile_rows, tiles, shape.classes, 1, lanes_per_row=lanes)
 
 
 def _columns(shape: Shape, device: Device, tuning: LossGpuTuning, limit: int) -> Pass:
-    # Few rows can be split only so far, so they are spread out a wave at a time.
-    most_workgroups = shape.rows // (tuning.waves * device.wave_size) * MAX_SPLITS
-    if most_workgroups < _workgroups_to_fill(device, tuning):
-        tuning = replace(tuning, waves=1)
-    tile_rows = _rows_across_lanes(shape, device, tuning)
+    waves, per_lane = tuning.waves, _rows_per_lane(shape, tuning)
+    fill = _workgroups_to_fill(device, tuning)
+    if 2 * shape.rows < waves * device.wave_size * per_lane * fill:
+        waves = per_lane = 1  # Few rows are spread out a wave at a time.
+    tile_rows = waves * device.wave_size * per_lane
     tiles = _ceil_div(shape.rows, tile_rows)
-    wanted = max(
-        _workgroups_to_fill(device, tuning) // tiles, _ceil_div(shape.classes, MAX_COLUMN_SPAN)
-    )
+    wanted = max(fill // tiles, _ceil_div(shape.classes, MAX_COLUMN_SPAN))
     span, splits = _split(shape.classes, wanted, 8 * CLASS_GROUP)
     workgroups = min(tiles * splits, limit)
-    return Pass("columns", workgroups, tuning.waves, tile_rows, tiles, span, splits, CLASS_GROUP)
+    return Pass("columns", workgroups, waves, tile_rows, tiles, span, splits, CLASS_GROUP, per_lane)
 
 
-def _rows_across_lanes(shape: Shape, device: Device, tuning: LossGpuTuning) -> int:
-    """The rows of a tile. A lane gets several only while there are enough tiles for the chip."""
-    threads = tuning.waves * device.wave_size
-    per_lane = min(tuning.rows_per_lane, VECTOR_BYTES // shape.itemsize)
-    while per_lane > 1 and 2 * shape.rows < threads * per_lane * _workgroups_to_fill(
-        device, tuning
-    ):
-        per_lane //= 2
-    return threads * per_lane
+def _rows_per_lane(shape: Shape, tuning: LossGpuTuning) -> int:
+    return min(tuning.rows_per_lane, VECTOR_BYTES // shape.itemsize)
 
 
 def _split(classes: int, wanted: int, granule: int) -> tuple[int, int]:

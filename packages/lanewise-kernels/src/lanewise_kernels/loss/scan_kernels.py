@@ -18,13 +18,13 @@ from lanewise_kernels.loss.row_kernels import (
 
 Statistics = tuple[tl.tensor, ...]  # Quoted where used, since Triton evaluates annotations.
 
-_MINUS_INFINITY = tl.constexpr(float("-inf"))
+MINUS_INFINITY = tl.constexpr(float("-inf"))
 
 
 @triton.jit
 def finite(peak: tl.tensor) -> tl.tensor:
     """What to subtract from scores: while all are -inf, their peak would make them NaN."""
-    return tl.where(peak == _MINUS_INFINITY, 0.0, peak)
+    return tl.where(peak == MINUS_INFINITY, 0.0, peak)
 
 
 @triton.jit
@@ -34,7 +34,7 @@ def anchor_near(picked: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _spread_terms(
+def spread_terms(
     x: tl.tensor,
     anchor: tl.tensor,
     mask: tl.tensor,
@@ -50,31 +50,10 @@ def _spread_terms(
 
 
 @triton.jit
-def scan_tile(
-    starts: tl.tensor,
-    inside: tl.tensor,
-    anchor: tl.tensor,
-    weights: tl.tensor,
-    classes: tl.tensor,
-    CLASSES: tl.constexpr,
-    SMOOTH: tl.constexpr,
-) -> "Statistics":
-    """Whole rows of adjacent scores at once."""
-    c = tl.arange(0, CLASSES)[None, :]
-    mask = inside[:, None] & (c < classes)
-    x = tl.where(mask, widen(tl.load(starts[:, None] + c, mask=mask)), _MINUS_INFINITY)
-    peak = tl.max(x, 1)
-    total = tl.sum(exp(x - peak[:, None]), 1)
-    spread = total
-    if SMOOTH:
-        spread = tl.sum(_spread_terms(x, anchor[:, None], mask, weights, c, c < classes), 1)
-    return peak, total, spread
-
-
-@triton.jit
 def scan_columns(
     starts: tl.tensor,
     inside: tl.tensor,
+    label: tl.tensor,
     anchor: tl.tensor,
     weights: tl.tensor,
     begin: tl.tensor,
@@ -83,10 +62,13 @@ def scan_columns(
     GROUP: tl.constexpr,
     SMOOTH: tl.constexpr,
 ) -> "Statistics":
-    """Each lane walks through classes ``begin`` to ``end`` of its own rows."""
-    peak = tl.full(anchor.shape, _MINUS_INFINITY, anchor.dtype)
+    """Each lane walks through classes ``begin`` to ``end`` of its own rows.
+
+    After the statistics comes the score at ``label``, for which a load would touch a line per lane.
+    """
+    peak = tl.full(anchor.shape, MINUS_INFINITY, anchor.dtype)
     total = tl.full(anchor.shape, 0, anchor.dtype)
-    spread = total
+    spread, picked = total, total
     for first in range(begin, end, GROUP):
         # All of a group's loads come before the first use, so that they overlap.
         group = ()
@@ -106,9 +88,10 @@ def scan_columns(
         for k in tl.static_range(GROUP):
             c = tl.cast(first, tl.int64) + k
             total += tl.where(c < end, exp(scores[k] - base), 0.0)
+            picked = tl.where(label == c.to(label.dtype), scores[k], picked)
             if SMOOTH:
-                spread += _spread_terms(scores[k], anchor, c < end, weights, c, c < end)
-    return peak, total, spread
+                spread += spread_terms(scores[k], anchor, c < end, weights, c, c < end)
+    return peak, total, spread, picked
 
 
 @triton.jit
@@ -121,7 +104,7 @@ def merge_splits(
     SMOOTH: tl.constexpr,
 ) -> "Statistics":
     """Combine, in order, what ``_save_split`` wrote for these rows."""
-    peak = tl.full(row.shape, _MINUS_INFINITY, partial.dtype.element_ty)
+    peak = tl.full(row.shape, MINUS_INFINITY, partial.dtype.element_ty)
     total = tl.full(row.shape, 0, partial.dtype.element_ty)
     spread = total
     for split in range(splits):
@@ -154,7 +137,7 @@ def _save_split(
     tl.store(at + rows + rows, spread, mask=row < rows)
 
 
-@triton.jit(do_not_specialize=["units"])
+@triton.jit
 def cross_entropy_scan_wide(
     scores: tl.tensor,
     targets: tl.tensor,
@@ -195,26 +178,26 @@ def cross_entropy_scan_wide(
 
             ends, has_end = ragged_ends(head, vectors * VECTOR, length, LANES)
             edge = widen(tl.load(scores + row_start + begin + ends, mask=has_end))
-            peak = tl.where(has_end, edge, _MINUS_INFINITY)
+            peak = tl.where(has_end, edge, MINUS_INFINITY)
             total = exp(peak - finite(peak))
             spread = tl.full([LANES], 0, WIDE)
             if SMOOTH:
                 anchor = anchor_near(widen(tl.load(scores + row_start + label)))
-                spread = _spread_terms(edge, anchor, has_end, weights, begin + ends, has_end)
+                spread = spread_terms(edge, anchor, has_end, weights, begin + ends, has_end)
 
             for first in range(0, vectors, LANES):
                 vector = (first + tl.arange(0, LANES))[:, None]
                 position = vector * VECTOR + tl.arange(0, VECTOR)[None, :]
                 mask = tl.broadcast_to(vector < vectors, [LANES, VECTOR])
                 x = widen(tl.load(scores + aligned + position, mask=mask))
-                x = tl.where(mask, x, _MINUS_INFINITY)
+                x = tl.where(mask, x, MINUS_INFINITY)
                 raised = tl.maximum(peak, tl.max(x, 1))
                 base = finite(raised)
                 total = total * exp(peak - base) + tl.sum(exp(x - base[:, None]), 1)
                 peak = raised
                 if SMOOTH:
                     c = begin + head + position
-                    spread += tl.sum(_spread_terms(x, anchor, mask, weights, c, mask), 1)
+                    spread += tl.sum(spread_terms(x, anchor, mask, weights, c, mask), 1)
 
             row_peak = tl.max(peak, 0)
             row_total = tl.sum(total * exp(peak - finite(row_peak)), 0)
@@ -222,7 +205,7 @@ def cross_entropy_scan_wide(
             _save_split(partial, split, row, rows, row_peak, row_total, row_spread)
 
 
-@triton.jit(do_not_specialize=["units"])
+@triton.jit
 def cross_entropy_scan_columns(
     scores: tl.tensor,
     targets: tl.tensor,
@@ -259,7 +242,7 @@ def cross_entropy_scan_columns(
             anchor = anchor_near(widen(picked))
         begin = split.to(tl.int64) * span
         end = tl.minimum(begin + span, classes)
-        peak, total, spread = scan_columns(
-            starts, row < rows, anchor, weights, begin, end, stride_class, CLASSES, SMOOTH
+        peak, total, spread, _picked = scan_columns(
+            starts, row < rows, row, anchor, weights, begin, end, stride_class, CLASSES, SMOOTH
         )
         _save_split(partial, split, row, rows, peak, total, spread)

@@ -1,11 +1,12 @@
 """Every decision of the GPU scatter, as a pure function of sizes and a device description."""
 
 import functools
+import math
 from dataclasses import dataclass, fields
 from typing import NamedTuple
 
 from lanewise_kernels import costs
-from lanewise_kernels.devices import Device
+from lanewise_kernels.devices import TARGETS, Device
 from lanewise_kernels.profiles import Tunables, choice
 
 DROPPED = -1
@@ -13,10 +14,22 @@ DROPPED = -1
 INVALID = -2
 """The row of an index that is out of range. It sorts first, so one look finds it."""
 
+MAX_UNSORTED = 4096
+"""The most entries of a scatter with no sort, whose work grows with the square of their number."""
+WORD_BITS = 32
+KEYS_PER_LANE = 4
+CLEARED_ROWS = 256
+"""The rows that a workgroup of a sorted scatter looks for, in order to zero the unnamed ones."""
+
 _FETCH_BYTES = 16
 _CACHE_LINE_BYTES = 128
+LINE_LANES = _CACHE_LINE_BYTES // _FETCH_BYTES
+# With fewer, the rows of all the entries would take too many of a lane's registers.
+_UNSORTED_THREADS = 256
+# The interpreter takes some ten milliseconds for each entry of a scatter with no sort.
+_MAX_UNSORTED_INTERPRETED = 8
 # Leaves room for the masked lanes past the end of a tile.
-_MAX_32_BIT_SPAN = 2**30
+MAX_32_BIT_SPAN = 2**30
 # AMD's MI300X tuning guide asks for 1,024 workgroups; four to a compute unit gives it 1,216.
 _WORKGROUPS_PER_UNIT = 4
 # A walk of this length takes about as long as one more launch would.
@@ -76,6 +89,7 @@ class Problem(NamedTuple):
     """The width, and the address of every row of both tensors, is a multiple of this many items."""
     span: int
     """The most elements from the first of a tensor to its last."""
+    overwrite: bool = False
 
 
 class KeyFormat(NamedTuple):
@@ -83,6 +97,34 @@ class KeyFormat(NamedTuple):
 
     dtype: str
     bias: int
+
+
+class Unsorted(NamedTuple):
+    """The one launch of ``sum_unsorted``."""
+
+    workgroups: int
+    waves: int
+    vector: int
+    pieces: int
+    """Workgroups that share one entry's work."""
+
+
+class Clearing(NamedTuple):
+    """How the rows that no index names are zeroed. A unit is one piece of a block of rows."""
+
+    rows: int
+    blocks: int
+    units: int
+    strips: int
+    """The length of a piece, in cache lines."""
+
+
+class Launches(NamedTuple):
+    """Each call also ends with torch's one-thread kernel that asserts the indices were in range."""
+
+    kernels: int
+    sorts: int
+    """Calls of ``torch.sort``, each of which makes several launches."""
 
 
 @dataclass(frozen=True)
@@ -100,6 +142,7 @@ class Pass:
     strips: int
     slice_blocks: int
     one_duplicate: bool
+    """Whether to look for tiles without a repeat."""
 
     @property
     def tile(self) -> int:
@@ -120,6 +163,28 @@ class ScatterPlan(LaunchChoices):
 
     problem: Problem
     device: Device
+    sort: bool | None = None
+    """By default, only more than ``MAX_UNSORTED`` entries are sorted."""
+
+    @functools.cached_property
+    def unsorted(self) -> Unsorted | None:
+        """None if the entries are sorted, and summed by ``passes``."""
+        outer, _, width, count = self.problem[:4]
+        most = _MAX_UNSORTED_INTERPRETED if self.device.is_interpreter else MAX_UNSORTED
+        if self.sort or count > (most if self.sort is None else MAX_UNSORTED):
+            return None
+        vector = self._vector(self.problem.itemsize)
+        strips = _ceil_div(outer * width, vector * _UNSORTED_THREADS)
+        pieces = min(_ceil_div(self._workgroups_to_fill, count), strips)
+        # Each workgroup reads all the indices, so there are no more than fill the chip.
+        workgroups = min(
+            max(count * pieces, self._plan_clearing(WORD_BITS).units), self._workgroups_to_fill
+        )
+        return Unsorted(workgroups, _UNSORTED_THREADS // self.device.wave_size, vector, pieces)
+
+    @functools.cached_property
+    def clearing(self) -> Clearing:
+        return self._plan_clearing(CLEARED_ROWS if self.unsorted is None else WORD_BITS)
 
     @functools.cached_property
     def keys(self) -> KeyFormat:
@@ -134,9 +199,10 @@ class ScatterPlan(LaunchChoices):
     @functools.cached_property
     def offset_dtype(self) -> str:
         """A 64-bit product costs AMD's vector unit three multiplications, so avoid it if we can."""
-        outer, rows, width, count, _, _, span = self.problem
-        partial_sums = outer * 2 * self.passes[0].tiles * width
-        return "int32" if max(span, count, rows, partial_sums) <= _MAX_32_BIT_SPAN else "int64"
+        outer, rows, width, count = self.problem[:4]
+        partial_sums = 0 if self.unsorted else outer * 2 * self.passes[0].tiles * width
+        largest = max(self.problem.span, count, rows, partial_sums)
+        return "int32" if largest <= MAX_32_BIT_SPAN else "int64"
 
     @functools.cached_property
     def waves(self) -> int:
@@ -150,12 +216,28 @@ class ScatterPlan(LaunchChoices):
             passes.append(self._plan_pass(2 * passes[-1].tiles, main=False))
         return tuple(passes)
 
+    @property
+    def _workgroups_to_fill(self) -> int:
+        return _WORKGROUPS_PER_UNIT * self.device.compute_units
+
+    def _vector(self, itemsize: int) -> int:
+        return min(_FETCH_BYTES // itemsize, self.problem.alignment) if self.wide_fetch else 1
+
+    def _plan_clearing(self, rows_per_block: int) -> Clearing:
+        outer, rows, width, _, itemsize = self.problem[:5]
+        if not self.problem.overwrite:
+            return Clearing(0, 0, 0, 0)
+        blocks = _ceil_div(rows, rows_per_block)
+        lines = _ceil_div(outer * width, self._vector(itemsize) * LINE_LANES)
+        strips = _ceil_div(lines, _ceil_div(self._workgroups_to_fill, blocks))
+        return Clearing(rows, blocks, blocks * _ceil_div(lines, strips), strips)
+
     def _plan_pass(self, count: int, main: bool) -> Pass:
         # Later passes fetch partial sums, which are float32 or wider.
         itemsize = self.problem.itemsize if main else max(self.problem.itemsize, 4)
-        vector = min(_FETCH_BYTES // itemsize, self.problem.alignment) if self.wide_fetch else 1
+        vector = self._vector(itemsize)
         vectors = self.problem.width // vector
-        most_lanes, most_slices = self._room_for_columns(count, vector, main)
+        most_lanes, most_slices = self._room_for_columns(vector, main)
         lanes = _lanes_along_row(vectors, most_lanes)
         slices = min(_next_power_of_2(self.problem.outer), max(1, most_slices // lanes))
         strips, slice_blocks = _ceil_div(vectors, lanes), _ceil_div(self.problem.outer, slices)
@@ -172,8 +254,7 @@ class ScatterPlan(LaunchChoices):
             if count <= groups * max_chunk:  # One tile saves a launch.
                 chunk = _ceil_div(count, groups * self.unroll) * self.unroll
             else:
-                wanted = _WORKGROUPS_PER_UNIT * self.device.compute_units
-                chunk = count * strips * slice_blocks // (groups * wanted)
+                chunk = count * strips * slice_blocks // (groups * self._workgroups_to_fill)
                 chunk = min(max(chunk, _SHORT_CHUNK, self.unroll), max_chunk)
                 chunk -= chunk % self.unroll
         # With more entries than rows, a tile without a repeat is too rare to look for.
@@ -183,7 +264,7 @@ class ScatterPlan(LaunchChoices):
             count, groups, chunk, max_chunk, slices, columns, vector, strips, slice_blocks, shortcut
         )
 
-    def _room_for_columns(self, count: int, vector: int, main: bool) -> tuple[int, int]:
+    def _room_for_columns(self, vector: int, main: bool) -> tuple[int, int]:
         """The most lanes of a group that lie along a row, and that span several slices."""
         if main and not self.index_reuse:
             lanes, across = _CACHE_LINE_BYTES // (vector * self.problem.itemsize), 1
@@ -191,18 +272,24 @@ class ScatterPlan(LaunchChoices):
             return 512 // vector, 512 // vector
         elif not main:
             lanes, across = _COMBINE_LANES, _SHARED_SLICES
-        elif count <= _LONG_CHUNK:  # One group can walk them all.
-            lanes, across = self.threads, self.threads
         else:
             lanes, across = self.strip // max(vector, 4), _SHARED_SLICES
         return min(lanes, self.threads), min(across, self.threads)
 
 
-@functools.lru_cache(maxsize=1024)
 def plan_scatter(problem: Problem, device: Device, choices: LaunchChoices) -> ScatterPlan:
     """The plan for these sizes on this device."""
     chosen = {field.name: getattr(choices, field.name) for field in fields(LaunchChoices)}
     return ScatterPlan(problem=problem, device=device, **chosen)
+
+
+def count_launches(
+    entries: int, width: int, outer: int = 1, itemsize: int = 4, device: Device = TARGETS["gfx942"]
+) -> Launches:
+    """What adding this many dense rows takes under the default tuning, whatever the destination."""
+    problem = Problem(outer, entries, width, entries, itemsize, math.gcd(8, width), 1)
+    plan = plan_scatter(problem, device, LaunchChoices())
+    return Launches(1, 0) if plan.unsorted else Launches(1 + len(plan.passes), 1)
 
 
 def _lanes_along_row(vectors: int, most: int) -> int:

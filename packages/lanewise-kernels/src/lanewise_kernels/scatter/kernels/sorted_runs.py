@@ -1,4 +1,4 @@
-"""The Triton kernels of the scatter: make sort keys, then sum the runs of equal keys.
+"""The scatter of many entries: sum the runs of equal keys, once they are sorted.
 
 ``sum_runs`` cuts the sorted entries into equal tiles, whatever the runs. A run that lies within a
 tile is added to the destination by that tile's workgroup. A run that crosses an edge leaves a
@@ -7,7 +7,6 @@ writer and is rounded once, with no atomics.
 
 Loads clamp their addresses where they can instead of taking a mask: on AMD a masked load from a
 tensor over 2 GiB is a branch that waits for its data, which would undo the unrolling.
-Loops are ``while``, since Triton 3.5's interpreter cannot run a ``range`` under NumPy 2.4.
 """
 
 # Kernels grow tuples, and Triton would read an annotation on one as code.
@@ -16,38 +15,19 @@ Loops are ``while``, since Triton 3.5's interpreter cannot run a ``range`` under
 import triton
 import triton.language as tl
 
-from lanewise_kernels.gpu.numerics import INTERPRETED, round_to, widen
+from lanewise_kernels.gpu.numerics import INTERPRETED, widen
 from lanewise_kernels.scatter import plan
+from lanewise_kernels.scatter.kernels.keys import DROPPED, INVALID
+from lanewise_kernels.scatter.kernels.rows import (
+    clear_rows,
+    combine,
+    fetch,
+    finish,
+    nothing,
+    read_old,
+)
 
-DROPPED = tl.constexpr(plan.DROPPED)
-INVALID = tl.constexpr(plan.INVALID)
-
-
-@triton.jit(do_not_specialize=["count", "skip"])
-def make_keys(
-    keys: tl.tensor,
-    indices: tl.tuple,
-    strides: tl.tuple,
-    bounds: tl.tuple,
-    count: tl.int64,
-    skip: tl.int64,
-    WRAP_NEGATIVE: tl.constexpr,
-    BIAS: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    """Check, wrap and ravel the indices, and narrow them to keys, in one pass."""
-    position = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    present = position < count
-    row = tl.full((BLOCK,), 0, tl.int64)
-    valid = present
-    for axis in tl.static_range(len(indices)):
-        index = tl.load(indices[axis] + position * strides[axis], present).to(tl.int64)
-        if WRAP_NEGATIVE:
-            index = tl.where(index < 0, index + bounds[axis], index)
-        valid = valid & (index >= 0) & (index < bounds[axis])
-        row = row * bounds[axis] + index
-    row = tl.where(valid, tl.where(row == skip, DROPPED, row), INVALID)
-    tl.store(keys + position, (row + BIAS).to(keys.dtype.element_ty), present)
+CLEARED_ROWS = tl.constexpr(plan.CLEARED_ROWS)
 
 
 @triton.jit
@@ -84,20 +64,6 @@ def _fetch_indices(
 
 
 @triton.jit
-def _add(
-    pointer: tl.tensor, old: tl.tensor, total: tl.tensor, alpha: tl.tensor, mask: tl.tensor
-) -> None:
-    tl.store(pointer, round_to(widen(old) + alpha * total, pointer.dtype.element_ty), mask)
-
-
-# Only the column strides specialise. The other sizes come in vectors, which tells the compiler
-# all that it needs for wide fetches without a new compilation for each shape.
-@triton.jit(
-    do_not_specialize=[
-        *("first_program", "count", "chunk", "tiles", "strips", "outer", "vectors"),
-        *("dest_outer_stride", "dest_row_stride", "source_outer_stride", "source_row_stride"),
-    ]
-)
 def sum_runs(
     dest: tl.tensor,
     source: tl.tensor,
@@ -108,18 +74,16 @@ def sum_runs(
     partial_rows: tl.tensor,
     alpha: tl.float64,
     first_program: tl.tensor,
+    summing_programs: tl.tensor,
     count: tl.tensor,
     chunk: tl.tensor,
     tiles: tl.tensor,
     strips: tl.tensor,
-    outer: tl.tensor,
-    vectors: tl.tensor,
-    dest_outer_stride: tl.tensor,
-    dest_row_stride: tl.tensor,
-    dest_column_stride: tl.tensor,
-    source_outer_stride: tl.tensor,
-    source_row_stride: tl.tensor,
-    source_column_stride: tl.tensor,
+    may_be_distinct: tl.tensor,
+    sizes: tl.tuple,
+    dest_strides: tl.tuple,
+    source_strides: tl.tuple,
+    clearing: tl.tuple,
     BIAS: tl.constexpr,
     GROUPS: tl.constexpr,
     MAX_CHUNK: tl.constexpr,
@@ -128,6 +92,8 @@ def sum_runs(
     VECTOR: tl.constexpr,
     UNROLL: tl.constexpr,
     ONE_DUPLICATE: tl.constexpr,
+    SLICED: tl.constexpr,
+    OVERWRITE: tl.constexpr,
 ) -> None:
     """``dest[:, row] += alpha * sum(source[:, order[p]] for p where keys[p] is row)``.
 
@@ -138,6 +104,15 @@ def sum_runs(
     OFFSET: tl.constexpr = partial_rows.dtype.element_ty
     SUM: tl.constexpr = partials.dtype.element_ty
     program = tl.program_id(0).to(OFFSET) + first_program
+    if OVERWRITE and order is not None:  # noqa: SIM102  (Only the first is known when compiling.)
+        if program >= summing_programs:
+            unit = program - summing_programs
+            _clear(dest, sizes, dest_strides, keys, count, unit, clearing, BIAS, VECTOR, SLICED)
+            return
+
+    outer, vectors = sizes
+    dest_outer_stride, dest_row_stride, dest_column_stride = dest_strides
+    source_outer_stride, source_row_stride, source_column_stride = source_strides
     strip = program % strips
     tile = program // strips % tiles
     slice_block = program // strips // tiles
@@ -167,26 +142,58 @@ def sum_runs(
     work = (dest, dest_step, source, source_step, inside, keys, count, start, chunk, scale)
     distinct = False
     if ONE_DUPLICATE:
-        position = tl.minimum(start + tl.arange(0, GROUPS * MAX_CHUNK), stop - 1)
-        row = _rows(keys, position, count, BIAS)
-        repeated = (row >= 0) & (row == _rows(keys, position + 1, count, BIAS))
-        distinct = (entering < 0) & (tl.max(repeated.to(tl.int32)) == 0)
+        distinct = (may_be_distinct != 0) & (entering < 0)
+        if distinct:
+            position = tl.minimum(start + tl.arange(0, GROUPS * MAX_CHUNK), stop - 1)
+            row = _rows(keys, position, count, BIAS)
+            repeated = (row >= 0) & (row == _rows(keys, position + 1, count, BIAS))
+            distinct = tl.max(repeated.to(tl.int32)) == 0
     if distinct:
-        _add_each(work, order, BIAS, GROUPS, UNROLL)
+        _add_each(work, order, BIAS, GROUPS, UNROLL, OVERWRITE)
     else:
-        head, tail = _walk_chunks(work, order, BIAS, GROUPS, UNROLL)
-        _join_chunks(work, head, tail, partials, width, entering, leaving, BIAS, GROUPS)
+        head, tail = _walk_chunks(work, order, BIAS, GROUPS, UNROLL, OVERWRITE)
+        _join_chunks(work, head, tail, partials, width, entering, leaving, BIAS, GROUPS, OVERWRITE)
 
     if (strip == 0) & (slice_block == 0):
-        tl.store(partial_rows + 2 * tile, entering)
-        tl.store(partial_rows + 2 * tile + 1, leaving)
+        tl.store(partial_rows + 2 * tile, entering, tiles > 1)
+        tl.store(partial_rows + 2 * tile + 1, leaving, tiles > 1)
         if valid is not None:
             tl.store(valid, (first != INVALID).to(tl.int32), tile == 0)
 
 
 @triton.jit
+def _clear(
+    dest: tl.tensor,
+    sizes: tl.tuple,
+    strides: tl.tuple,
+    keys: tl.tensor,
+    count: tl.tensor,
+    unit: tl.tensor,
+    clearing: tl.tuple,
+    BIAS: tl.constexpr,
+    VECTOR: tl.constexpr,
+    SLICED: tl.constexpr,
+) -> None:
+    """Zero those of a block of rows that a binary search does not find among the keys."""
+    row_count, blocks, _, strips = clearing
+    row = unit % blocks * CLEARED_ROWS + tl.arange(0, CLEARED_ROWS)
+    low, length = row * 0, count
+    while length > 1:
+        half = length // 2
+        low = tl.where(_rows(keys, low + half, count, BIAS) <= row, low + half, low)
+        length -= half
+    unnamed = (row < row_count) & (_rows(keys, low, count, BIAS) != row)
+    clear_rows(dest, sizes, strides, row, unnamed, unit // blocks, strips, VECTOR, SLICED)
+
+
+@triton.jit
 def _add_each(
-    work: tl.tuple, order: tl.tensor, BIAS: tl.constexpr, GROUPS: tl.constexpr, UNROLL: tl.constexpr
+    work: tl.tuple,
+    order: tl.tensor,
+    BIAS: tl.constexpr,
+    GROUPS: tl.constexpr,
+    UNROLL: tl.constexpr,
+    OVERWRITE: tl.constexpr,
 ) -> None:
     """Every run has length one: nothing to reduce, and neighbours can take neighbouring entries."""
     dest, dest_step, source, source_step, inside, keys, count, start, chunk, scale = work
@@ -196,12 +203,14 @@ def _add_each(
         rows, entries = _fetch_indices(keys, order, position, count, BIAS, GROUPS, UNROLL)
         values, olds = (), ()
         for step in tl.static_range(UNROLL):
-            values += (tl.load(source + entries[step] * source_step),)
+            values += (fetch(source, source_step, entries[step]),)
         for step in tl.static_range(UNROLL):
-            olds += (tl.load(dest + rows[step] * dest_step, inside & (rows[step] >= 0)),)
+            olds += (
+                read_old(dest + rows[step] * dest_step, inside & (rows[step] >= 0), OVERWRITE),
+            )
         for step in tl.static_range(UNROLL):
             row = rows[step]
-            _add(
+            finish(
                 dest + row * dest_step, olds[step], widen(values[step]), scale, inside & (row >= 0)
             )
         done += UNROLL
@@ -209,7 +218,12 @@ def _add_each(
 
 @triton.jit
 def _walk_chunks(
-    work: tl.tuple, order: tl.tensor, BIAS: tl.constexpr, GROUPS: tl.constexpr, UNROLL: tl.constexpr
+    work: tl.tuple,
+    order: tl.tensor,
+    BIAS: tl.constexpr,
+    GROUPS: tl.constexpr,
+    UNROLL: tl.constexpr,
+    OVERWRITE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Sum each chunk in registers, and add the runs that lie wholly in it to the destination.
 
@@ -218,9 +232,8 @@ def _walk_chunks(
     dest, dest_step, source, source_step, inside, keys, count, start, chunk, scale = work
     begin = start + tl.arange(0, GROUPS)[:, None] * chunk
     inherited = _rows(keys, begin - 1, count, BIAS)
-    # Minus zero is the one number that changes no bits when added.
-    nothing = tl.full((GROUPS, inside.shape[1]), 0, scale.dtype) * -1
-    head, tail = nothing, nothing
+    empty = nothing((GROUPS, inside.shape[1]), scale.dtype)
+    head, tail = empty, empty
     done = 0
     while done < chunk:
         # The compiler cannot lift a load over a store, so issue all of a trip's loads first.
@@ -228,17 +241,17 @@ def _walk_chunks(
         values, whole, olds = (), (), ()
         for step in tl.static_range(UNROLL):
             # Dropped entries all fetch row 0, which the cache then holds.
-            values += (tl.load(source + tl.where(rows[step] >= 0, entries[step], 0) * source_step),)
+            values += (fetch(source, source_step, tl.where(rows[step] >= 0, entries[step], 0)),)
         for step in tl.static_range(UNROLL):
             row = rows[step]
             whole += (inside & ((row >= 0) & (row != rows[step + 1]) & (row != inherited)),)
-            olds += (tl.load(dest + row * dest_step, whole[step]),)
+            olds += (read_old(dest + row * dest_step, whole[step], OVERWRITE),)
         for step in tl.static_range(UNROLL):
             row = rows[step]
-            tail += widen(values[step])
-            _add(dest + row * dest_step, olds[step], tail, scale, whole[step])
+            tail = combine(tail, widen(values[step]))
+            finish(dest + row * dest_step, olds[step], tail, scale, whole[step])
             head = tl.where(row == inherited, tail, head)
-            tail = tl.where(row == rows[step + 1], tail, nothing)
+            tail = tl.where(row == rows[step + 1], tail, empty)
         done += UNROLL
     return head, tail
 
@@ -254,6 +267,7 @@ def _join_chunks(
     leaving: tl.tensor,
     BIAS: tl.constexpr,
     GROUPS: tl.constexpr,
+    OVERWRITE: tl.constexpr,
 ) -> None:
     """Finish the runs that cross chunks, and leave partial sums of the two that cross the tile."""
     dest, dest_step, _, _, inside, keys, count, start, chunk, scale = work
@@ -262,7 +276,7 @@ def _join_chunks(
     first, after = _rows(keys, begin, count, BIAS), _rows(keys, begin + chunk, count, BIAS)
     closes = (first >= 0) & (first != after) & (first == _rows(keys, begin - 1, count, BIAS))
     ours = inside & (closes & (first != entering))
-    old = tl.load(dest + first * dest_step, ours)
+    old = read_old(dest + first * dest_step, ours, OVERWRITE)
 
     every_column = tl.full(tail.shape, 0, tl.int8)
     sums = (head, tail, every_column + (first != after).to(tl.int8))
@@ -271,14 +285,14 @@ def _join_chunks(
     elif GROUPS > 1:
         sums = tl.associative_scan(sums, 0, _follow)
     head, tail, _ = sums
-    _add(dest + first * dest_step, old, head, scale, ours)
+    finish(dest + first * dest_step, old, head, scale, ours)
 
     # A run that spans the whole tile leaves its sum in the first slot and nothing in the second.
     last = group == GROUPS - 1
     entered = (first >= 0) & (first == entering)
     partials += every_column.to(tl.int32)
     tl.store(partials, head, inside & (entered & (closes | last)))
-    tail = tl.where(after == entering, tl.full(tail.shape, 0, tail.dtype) * -1, tail)
+    tail = tl.where(after == entering, nothing(tail.shape, tail.dtype), tail)
     tl.store(partials + width, tail, inside & (last & (after >= 0) & (after == leaving)))
 
 
@@ -297,8 +311,8 @@ def _follow(
     2 once the head's has too. Selecting, rather than subtracting, keeps a NaN within its row.
     """
     return (
-        tl.where(cuts == 2, head, carry + head),
-        tl.where(cuts == 0, carry + tail, tail),
+        tl.where(cuts == 2, head, combine(carry, head)),
+        tl.where(cuts == 0, combine(carry, tail), tail),
         tl.where(earlier_cuts == 0, cuts, 2).to(cuts.dtype),
     )
 
