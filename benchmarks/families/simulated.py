@@ -1,0 +1,137 @@
+"""What the GPU path costs, counted on the simulator of gfx942. None of it is a GPU's time.
+
+The simulator is test equipment, so it runs in a process of its own: see ``ci/simulator/costs``.
+"""
+
+import functools
+import json
+import subprocess
+import sys
+from typing import Any
+
+from benchmarks import ROOT
+from benchmarks.harness import (
+    Group,
+    Measurement,
+    Run,
+    Skip,
+    Workload,
+    WrongResult,
+    at_most,
+    quantity,
+    within,
+)
+from benchmarks.results import Series
+
+_CANNOT_BUILD = 77
+_OPTIONS = {"host": ["--no-jax", "--no-execute"], "device": ["--no-jax"], "xla": []}
+_UNIT = "stock's 2 x 2 cross-entropy on the CPU"
+
+
+@functools.cache
+def _simulate(module: str) -> subprocess.CompletedProcess[str]:
+    script = ("--run", "ci/simulator/costs/__main__.py", module)
+    command = [sys.executable, "-m", "ci.simulator", *_OPTIONS[module], *script]
+    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
+
+
+def _figure(module: str, name: str) -> Any:
+    done = _simulate(module)
+    if done.returncode == 0:
+        return json.loads(done.stdout.splitlines()[-1])[name]
+    lines = done.stderr.strip().splitlines() or [f"it ended with status {done.returncode}"]
+    if done.returncode == _CANNOT_BUILD:
+        raise Skip(f"not measured. {lines[0]}")
+    if "has no attribute 'attach_simulator'" in lines[-1]:
+        raise ImportError("these kernels cannot run on the simulator", name="lanewise_kernels")
+    print(done.stderr, file=sys.stderr)
+    raise (WrongResult if "AssertionError" in done.stderr else RuntimeError)(lines[-1])
+
+
+def _host_time(name: str, detail: str, units: float) -> Workload:
+    def measure(run: Run) -> Measurement:
+        times = _figure("host", name)
+        series = [
+            Series("Lanewise", "lanewise", times["ours"]),
+            Series(_UNIT, "stock", times["unit"]),
+        ]
+        return Measurement("seconds", series)
+
+    return Workload(name, measure, detail, [within(units)])
+
+
+def _count(module: str, name: str, unit: str, detail: str, most: float | None = None) -> Workload:
+    targets = [] if most is None else [at_most(most)]
+    return Workload(name, lambda run: quantity(unit, _figure(module, name)), detail, targets)
+
+
+_LOOPS = {
+    "embedding": "an embedding's gradient, 8 x 16 to 2,048 tokens",
+    "graph": "index_add of width 128, up to 100,000 nodes with 10 edges each",
+    "language-model": "cross-entropy of 50,257 classes, 1 to 4 x 16 to 2,048 rows",
+    "contrastive": "cross-entropy of N x N, N from 2 to 2,048",
+    "segmentation": "cross-entropy of 1 to 8 x 21 x 200 to 520 x 200 to 520",
+    "nll": "NLL of 1,000 classes, up to 20,000 rows",
+}
+_SCORES = {
+    "few-classes": "50,000 x 10",
+    "few-classes-bf16": "50,000 x 10, bfloat16",
+    "spatial": "2 x 21 x 96 x 96",
+    "vocabulary-bf16": "16 x 50,257, bfloat16",
+}
+_SMALL, _SORTED = "4,096 x 64 into 2,000 rows", "20,000 x 64 into 4,000 rows"
+_LINES = "x the bytes used"
+
+GROUPS = [
+    Group(
+        "simulated.host",
+        "The host's work for a GPU call, simulated",
+        [
+            _host_time("host-index-add", "512 indices, bfloat16", 1),
+            _host_time("host-sorted-index-add", "16,384 indices", 1),
+            _host_time("host-embedding-gradient", "16,384 indices, under enable()", 1),
+            _host_time("host-nll", "8,192 rows, with backward", 2.5),
+            _host_time("host-cross-entropy", "1,000 classes, bfloat16, with backward", 2.5),
+            *(
+                _count("host", f"compilations-{name}", "kernels", f"1,500 calls: {detail}", 8)
+                for name, detail in _LOOPS.items()
+            ),
+        ],
+        description="Simulated: Triton's real driver launches on a stand-in for gfx942 where "
+        "launches do nothing. Times are the host's alone, without HIP's own share, and are not a "
+        f"GPU's time. The yardstick in the place of stock is {_UNIT}, with its backward.",
+    ),
+    Group(
+        "simulated.kernels",
+        "What the GPU kernels execute, simulated",
+        [
+            _count("device", "launches-small-scatter", "launches", _SMALL, 1),
+            _count("device", "sorts-small-scatter", "sorts", _SMALL, 0),
+            _count("device", "instructions-small-scatter", "instructions", _SMALL),
+            _count("device", "instructions-sorted-scatter", "instructions", _SORTED),
+            _count("device", "lines-keys", _LINES, f"cache lines of the keys; {_SORTED}", 1.5),
+            _count(
+                "device",
+                "stores-embedding-gradient",
+                "x the table",
+                "8,192 x 64 into 20,000 rows",
+                1.1,
+            ),
+            *(
+                _count(
+                    "device", f"lines-{name}", _LINES, f"cache lines of cross-entropy; {shape}", 1.5
+                )
+                for name, shape in _SCORES.items()
+            ),
+            *(
+                _count("device", f"instructions-{name}", "instructions", f"cross-entropy; {shape}")
+                for name, shape in _SCORES.items()
+            ),
+            _count("xla", "jax-instructions", "x .at[].add", f"JAX's index_add; {_SORTED}", 5),
+            _count("xla", "jax-bytes-loaded", "x .at[].add", f"JAX's index_add; {_SORTED}", 2.5),
+        ],
+        description="Simulated: counts from executing gfx942 machine code on a stand-in, after the "
+        "result has been checked. They are costs, and not a GPU's time. An instruction is a whole "
+        "wave's. Losses include their backward. torch's sort and assertion are not counted.",
+    ),
+]
