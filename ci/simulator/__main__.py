@@ -14,7 +14,6 @@ from ci.simulator.library import EXECUTE_VARIABLE, TARGET_VARIABLE
 
 CANNOT_BUILD = 77
 ROOT = Path(__file__).resolve().parents[2]
-_KERNEL_TESTS = ("gpu", "scatter", "loss", "torch", "jax")
 
 
 def parse(arguments: list[str]) -> tuple[argparse.Namespace, list[str]]:
@@ -66,11 +65,10 @@ def environment(target: str, execute: bool, with_jax: bool) -> dict[str, str]:
 
 
 def pytest_arguments() -> list[str]:
-    folders = [f"packages/lanewise-kernels/tests/{name}" for name in _KERNEL_TESTS]
     return [
         *("-p", "ci.simulator.pytest_plugin", "-pno:lanewise_miopen", "-m", "not rocm"),
         *("-n=auto", "--maxprocesses=8", "--dist=worksteal"),
-        f"-o=testpaths=ci/simulator/tests {' '.join(folders)}",
+        "-o=testpaths=ci/simulator/tests packages/lanewise-kernels/tests",
     ]
 
 

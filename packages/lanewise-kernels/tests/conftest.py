@@ -1,5 +1,7 @@
 # ruff: noqa: E402
+import functools
 import os
+import re
 from pathlib import Path
 
 # Test workers share the cores, and OpenMP threads that spin would starve the other workers.
@@ -41,10 +43,24 @@ def pytest_collection_modifyitems(config, items):
 
 def _has_no_use_for_a_simulator(item):
     params = item.callspec.params if hasattr(item, "callspec") else {}
-    if item.path.parent == Path(__file__).with_name("jax"):
-        return params.get("path") != "gpu"
-    on_the_core = params.get("backend") == "cpu" or "isa" in params
-    return on_the_core or item.path.name == "test_cpu.py" or item.get_closest_marker("compile_only")
+    tests = Path(__file__).parent
+    if item.path.parent == tests / "jax":
+        return params.get("path") != "gpu" and "gpu" not in item.path.name
+    if params.get("backend") == "cpu" or "isa" in params or item.get_closest_marker("compile_only"):
+        return True
+    if "backend" in params or not item.path.is_relative_to(tests):
+        return False
+    if item.path.parent.name in ("capture", "commands"):
+        return True
+    return not _is_about_routing_or_triton(item.path)
+
+
+@functools.cache
+def _is_about_routing_or_triton(module):
+    named = re.search("enable|rout|triton", module.name)
+    return bool(
+        named or re.search(r'"triton"|import .*gpu|\.gpu import|\.gpu\.', module.read_text())
+    )
 
 
 def pytest_runtest_setup(item):
