@@ -8,8 +8,8 @@ from lanewise_kernels.routing import below
 from lanewise_kernels.scatter.routing import FEW_ENTRIES
 from lanewise_kernels.segment.plan import SegmentGpuTuning
 
-NARROWEST = 8
-"""Sorting an entry costs a CPU as much as stock's whole work on a row of fewer values."""
+NARROWEST = 2
+"""Sorting an entry costs a CPU as much as stock's whole work on a single value."""
 ROWS_PER_ENTRY = 4
 """We visit every row of the destination. In place, stock visits only those that are named."""
 
@@ -19,7 +19,7 @@ class SegmentCpuTuning(Tunables):
     """The size counts elements of the source."""
 
     section = "segment.cpu"
-    stock_below: int = 1 << 16
+    stock_below: int = 1 << 19
 
 
 class SegmentCall(NamedTuple):

@@ -68,6 +68,7 @@ transforms_active = _find("torch._C._are_functorch_transforms_active", lambda: T
 without_torch_function = _find("torch._C.DisableTorchFunction", nullcontext)
 graph_is_kept = _find("torch._C._autograd._get_current_graph_task_keep_graph", lambda: True)
 profiled_as = _find("torch._C._profiler._RecordFunctionFast", torch.profiler.record_function)
+in_legacy_batch = _find("torch._C._functorch.is_legacy_batchedtensor", lambda tensor: False)
 is_tracing = _find("torch._C._is_tracing", torch.jit.is_tracing)  # type: ignore[attr-defined]
 _NO_DISPATCH = _find("torch.Tensor.__torch_dispatch__")
 _STAND_INS = tuple(
@@ -239,6 +240,13 @@ def composite(op: Any) -> Callable[..., Any]:
         return op.decompose  # type: ignore[no-any-return]
     key = torch.DispatchKey.CompositeImplicitAutograd
     return lambda *args: op._op_dk(key, *args)
+
+
+def with_autograd(op: Any) -> Callable[..., Any]:
+    """Torch's own kernel that records an operator's derivatives, and then runs it."""
+    if not hasattr(op, "_op_dk"):
+        raise UnsupportedTorchError("OpOverload._op_dk", f"enable() for {op}")
+    return partial(op._op_dk, torch.DispatchKey.Autograd)
 
 
 def libtorch_symbols(*names: str) -> list[int] | None:

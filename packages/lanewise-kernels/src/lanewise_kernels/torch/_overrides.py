@@ -87,8 +87,9 @@ def _kernel(override: Override, key: str) -> Callable[..., Any]:
     handler = override.handler
     this_key = getattr(torch.DispatchKey, key)
     redispatch = _compat.redispatcher(override.op)
-    above_autograd = key in ABOVE_AUTOGRAD
-    composite = _compat.composite(override.op) if above_autograd and override.is_composite else None
+    stock = None
+    if key in ABOVE_AUTOGRAD:
+        stock = (_compat.composite if override.is_composite else _compat.with_autograd)(override.op)
 
     @_compat.untraced
     def kernel(keys: torch.DispatchKeySet, /, *args: Any, **kwargs: Any) -> Any:
@@ -97,13 +98,8 @@ def _kernel(override: Override, key: str) -> Callable[..., Any]:
             result = handler(*args, **kwargs)
             if result is not NotImplemented:
                 return result
-            if composite:
-                return composite(*args)
-            keys = keys.remove(this_key)
-            if (
-                above_autograd
-            ):  # Torch's one kernel for autograd is still at the other devices' key.
-                keys = keys.add(torch.DispatchKey.AutogradOther)
-            return redispatch(keys, *args, **kwargs)
+            if stock:
+                return stock(*args, **kwargs)
+            return redispatch(keys.remove(this_key), *args, **kwargs)
 
     return kernel

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import torch
 
-_LIBRARIES = ("transformers",)
+_LIBRARIES = ("torch_geometric", "transformers")
 
 
 class Outcome(NamedTuple):

@@ -9,9 +9,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
-from lanewise_kernels.segment.segments import Segments
-from lanewise_kernels.torch._compat import untraced
+from lanewise_kernels.segment.segments import Segments, wide_dtype
+from lanewise_kernels.torch._compat import in_legacy_batch, untraced
 from lanewise_kernels.torch._operator import Operator, Rules, needs_derivative, widened
 from lanewise_kernels.torch.segment import run
 from lanewise_kernels.torch.segment.batching import batch_rule
@@ -20,8 +21,17 @@ from lanewise_kernels.torch.segment.run import Tensors
 
 def summed(values: Tensor, target: Tensors, source: Tensors = (), weight: Any = None) -> Tensor:
     """A sum that is part of a derivative, and so is not counted."""
+    if in_legacy_batch(values):
+        rows = widened(values).index_select(0, source[0]) if source else widened(values)
+        zeros = torch.zeros(len(target[3]) - 1, rows.shape[1], dtype=rows.dtype, device=rows.device)
+        return zeros.index_add(0, target[0], _weighted(rows, weight)).to(values.dtype)
     result: Tensor = REDUCE(values, [*target], [*source], weight, None, "sum", False, "none", "")[0]
     return result
+
+
+def _needs_torch(grad: Tensor, *others: Any) -> bool:
+    """The backward's kernels have no derivatives, and no rule for ``is_grads_batched``."""
+    return needs_derivative(grad, *others) or in_legacy_batch(grad)
 
 
 class _Saved:
@@ -59,11 +69,15 @@ class _Saved:
 
 
 def _weighted(rows: Tensor, weight: Tensor | None) -> Tensor:
-    return rows if weight is None else (_by_head(rows, weight) * weight.unsqueeze(2)).flatten(1)
+    return (
+        rows
+        if weight is None
+        else (_by_head(rows, weight) * weight.unsqueeze(2)).reshape(rows.shape)
+    )
 
 
 def _by_head(rows: Tensor, weight: Tensor) -> Tensor:
-    return rows.unflatten(1, (weight.shape[1], rows.shape[1] // weight.shape[1]))
+    return rows.reshape(*weight.shape, rows.shape[1] // weight.shape[1])
 
 
 class LanewiseSegmentReduce(Rules):
@@ -117,7 +131,7 @@ def _linear_backward(
     divisors = (saved.sizes() + saved.includes).clamp(min=1) if saved.reduction == "mean" else None
     if not saved.source:
         shares = grad if divisors is None else (widened(grad) / divisors).to(grad.dtype)
-        if for_values and needs_derivative(shares):
+        if for_values and _needs_torch(shares):
             values = widened(shares).index_select(0, saved.keys).to(grad.dtype)
         elif for_values:
             values = SPREAD(shares, saved.keys, None, None)
@@ -125,12 +139,12 @@ def _linear_backward(
 
     scale, weights = None, saved.weight
     if divisors is not None:  # As weights, which are wide, so that nothing is rounded twice.
-        scale = divisors.to(widened(grad[:0]).dtype).reciprocal().index_select(0, saved.keys)
+        scale = divisors.to(wide_dtype(grad.dtype)).reciprocal().index_select(0, saved.keys)
         weights = scale if weights is None else weights * scale
     if for_values:
         values = summed(grad, saved.by_row(), saved.target, weights)
     if for_weight:
-        if needs_derivative(grad, saved.values):
+        if _needs_torch(grad, saved.values):
             terms = saved.gathered(saved.values) * widened(grad).index_select(0, saved.keys)
             weight = _by_head(terms, saved.weight).sum(2)
         else:
@@ -147,11 +161,14 @@ def _extreme_backward(
     shares = widened(grad)
     if saved.tally == "ties":
         ties = saved.tallies if saved.initial_ties is None else saved.tallies + saved.initial_ties
-        shares = shares / ties if needs_derivative(shares) else SHARES(shares, ties)
+        if _needs_torch(shares, saved.values, saved.weight):
+            shares = shares / ties.masked_fill(saved.sizes() == 0, 1)
+        else:
+            shares = SHARES(shares, ties)
     if for_initial:
         initial = (saved.initial_ties * shares).to(grad.dtype)
 
-    if saved.tally == "first" or needs_derivative(shares, saved.values, saved.weight):
+    if saved.tally == "first" or _needs_torch(shares, saved.values, saved.weight):
         received = saved.won() * shares.index_select(0, saved.keys)
         if for_values:
             values = _weighted(received, saved.weight)
@@ -171,6 +188,10 @@ def _extreme_backward(
 
 
 def _tangent(saved: _Saved, values: Any, weight: Any, initial: Any) -> Tensor:
+    # Forward mode is on for the transforms around this one, and must not see this one's tangents.
+    saved.values, saved.weight = (
+        each if each is None else unpack_dual(each).primal for each in (saved.values, saved.weight)
+    )
     terms = []
     if values is not None:
         terms.append(_weighted(saved.gathered(values), saved.weight))
@@ -216,7 +237,7 @@ class LanewiseSegmentSoftmax(Rules):
 
 def _through_softmax(change: Tensor, output: Tensor, *target: Tensor, plainly: bool = False) -> Any:
     """Its Jacobian is symmetric, so this serves both directions."""
-    if not (plainly or needs_derivative(change, output)):
+    if not (plainly or _needs_torch(change, output)):
         return SOFTMAX_BACKWARD(output, change, list(target))
     terms = widened(output) * widened(change)
     totals = summed(terms, target).index_select(0, target[0])

@@ -69,4 +69,4 @@ def scatter_reduce(
 def scatter_reduce_(
     input: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str, include_self: bool = True
 ) -> Tensor:
-    return input.copy_(scatter_reduce(input, dim, index, src, reduce, include_self))
+    return input.copy_(scatter_reduce(input.clone(), dim, index, src, reduce, include_self))

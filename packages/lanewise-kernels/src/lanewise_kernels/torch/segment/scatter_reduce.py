@@ -65,8 +65,9 @@ def scatter_reduce_(
     call = Call("scatter_reduce", input, dim, index, src, reduce, include_self)
     if why_no_kernel(input, index, src) or why_unfit(call):
         # Through a copy, because stock writes until it meets a bad index.
+        start = input.clone() if needs_derivative(input, src) else input  # Its backward reads it.
         return input.copy_(
-            scatter_reduce(input, dim, index, src, reduce, include_self=include_self)
+            scatter_reduce(start, dim, index, src, reduce, include_self=include_self)
         )
     if compiling or needs_derivative(input, src) or not _compat.nothing_intercepts(*call):
         return input.copy_(reduced(call))
