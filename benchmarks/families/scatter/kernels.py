@@ -58,9 +58,9 @@ GROUPS = [
         "stock `index_put_` and every other way to do the same sum. Each element's error is "
         "relative to the size of its own sum.",
         targets=[
-            MeanTarget(faster(1.6, on="cpu"), tag="float32"),
-            MeanTarget(faster(2.5, on="cpu"), tag="bfloat16"),
-            MeanTarget(faster(8, than=STOCK, on="cpu")),
+            MeanTarget(faster(2, on="cpu"), tag="float32"),
+            MeanTarget(faster(4, on="cpu"), tag="bfloat16"),
+            MeanTarget(faster(10, than=STOCK, on="cpu")),
         ],
     ),
     Group(

@@ -15,7 +15,7 @@ _CHUNK_ELEMENTS = 1 << 19
 _TOLERANCE = {"float32": 2e-4, "bfloat16": 2e-4 + 2**-8}
 
 
-def _normal(shape: tuple[int, ...], dtype: torch.dtype, device: str, seed: int) -> torch.Tensor:
+def normal(shape: tuple[int, ...], dtype: torch.dtype, device: str, seed: int) -> torch.Tensor:
     block = torch.randn(_RANDOM_BLOCK, generator=torch.Generator().manual_seed(seed))
     block = block.to(device, dtype)
     tensor = torch.empty(shape, dtype=dtype, device=device)
@@ -35,9 +35,9 @@ class Problem:
         dtype = getattr(torch, workload.dtype)
         self.dim = len(outer)
         self.flat_shape = (*outer, workload.rows, *width)
-        self.start = _normal((*outer, *workload.bounds, *width), dtype, device, seed=1)
+        self.start = normal((*outer, *workload.bounds, *width), dtype, device, seed=1)
         self.dest = self.start.clone()
-        self.values = _normal((*outer, workload.count, *width), dtype, device, seed=2)
+        self.values = normal((*outer, workload.count, *width), dtype, device, seed=2)
         # Copied, because NumPy puts its arrays on huge pages and torch does not.
         self.arrays = [torch.tensor(array, device=device) for array in workload.indices()]
         self.indices: list[torch.Tensor | None] = [*[None] * self.dim, *self.arrays]

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 from typing import Any
@@ -40,6 +41,17 @@ def measure_time(workload: ScatterWorkload, run: Run) -> Measurement:
         tolerance=problem.tolerance,
         note=_digest(problem) if workload.distribution == "text" else "",
     )
+
+
+def measure_against_peers(workload: ScatterWorkload, run: Run) -> Measurement:
+    """Briefly, and only against those that are ever the fastest."""
+    problem = Problem(workload, "cpu")
+    call = partial(lw.index_put_, problem.dest, problem.indices, problem.values, accumulate=True)
+    first, *others = (
+        replace(peer, check=None) for peer in _peers(problem, run) if peer.name != "embedding"
+    )
+    ours = _in_place("Lanewise", problem, call)
+    return race(run, ours, first, others, tolerance=problem.tolerance, seconds=0.3)
 
 
 def _in_place(name: str, problem: Problem, call: Callable[[], object]) -> Contestant:
