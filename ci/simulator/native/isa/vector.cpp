@@ -167,7 +167,7 @@ Step decode_arithmetic(const string& name, VectorFields v) {
   const bool reads_carry = names_carry || has(name, "div_fmas");
   const bool writes_carry =
       has(name, "_co_") || has(name, "div_scale") || has(name, "mad_u64") || has(name, "mad_i64");
-  const bool accumulates = has(name, "mac_"), has_table = has(name, "bitop3");
+  const bool accumulates = has(name, "mac_") || has(name, "dot2c"), has_table = has(name, "bitop3");
   const bool keeps_other_half =
       is_half(type) && (has_table || name == "v_mad_u16" || name == "v_fma_f16" ||
                         name == "v_add_i16" || name == "v_sub_i16");

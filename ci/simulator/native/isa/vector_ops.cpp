@@ -128,6 +128,11 @@ const std::map<string, VectorOp> kOps = {
     OP(minimum3_f16, "hhhh", from_f16(smaller_or_nan(smaller_or_nan(f16(a), f16(b)), f16(c)))),
     OP(max_f16, "hhh-", from_f16(larger(f16(a), f16(b)))),
     OP(min_f16, "hhh-", from_f16(smaller(f16(a), f16(b)))),
+    OP(dot2c_f32_f16, "fbb-",
+       from_f32(double(f16(a)) * f16(b) + double(f16(a >> 16)) * f16(b >> 16) + f32(x))),
+    OP(dot2c_f32_bf16, "fbb-",
+       from_f32(double(f32(a << 16)) * f32(b << 16) + double(f32(a & ~0xffff)) * f32(b & ~0xffff) +
+                f32(x))),
 
     // Division
     OP(div_scale_f32, "ffff", from_f32(div_scale(f32(a), f32(b), f32(c), carry))),
