@@ -66,6 +66,9 @@ def _is_about_routing_or_triton(module):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not HAS_GPU:
         pytest.skip("needs a GPU")
+    multiplies_matrices = item.path == Path(__file__).with_name("jax") / "test_head.py"
+    if SIMULATED and multiplies_matrices and gpu_for_cpu_tensors().target != "gfx942":
+        pytest.skip("XLA's matrix products for this target use instructions the simulator lacks")
 
 
 @pytest.fixture(autouse=True, scope="session")
