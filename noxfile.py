@@ -49,7 +49,7 @@ def run_tests(session: nox.Session, python: Path, *arguments: str) -> None:
 @nox.session
 def bench(session: nox.Session) -> None:
     """Run the benchmarks, print the table and build the site: -- [PATTERN] [--full]."""
-    run_module(session, "ci.bench")
+    run_module(session, "benchmarks.commands.bench")
 
 
 @nox.session
@@ -119,25 +119,31 @@ def lint(session: nox.Session) -> None:
 @nox.session
 def docs(session: nox.Session) -> None:
     """Build the manual and the saved results in docs/_build/html; warnings are errors."""
-    run_module(session, "ci.site")
+    run_module(session, "benchmarks.commands.site")
 
 
 @nox.session
 def serve(session: nox.Session) -> None:
     """Serve the built site on 127.0.0.1: -- [--port N]."""
-    session.run(sys.executable, "-m", "ci.serve", *session.posargs)
+    session.run(sys.executable, "-m", "benchmarks.commands.serve", *session.posargs)
 
 
 @nox.session
 def history(session: nox.Session) -> None:
     """Benchmark each commit that is not done yet, with its own packages: -- RANGE."""
-    run_module(session, "ci.history")
+    run_module(session, "benchmarks.commands.history")
 
 
 @nox.session
 def gate(session: nox.Session) -> None:
     """Compare two commits, and fail on a regression: -- BASE HEAD [PATTERN]."""
-    run_module(session, "ci.gate")
+    run_module(session, "benchmarks.commands.gate")
+
+
+@nox.session
+def reference(session: nox.Session) -> None:
+    """Make the latest saved run the reference run, and rewrite the README's figures from it."""
+    run_module(session, "benchmarks.commands.reference")
 
 
 @nox.session

@@ -40,7 +40,11 @@ def job(args: argparse.Namespace) -> int:
     machine = args.machine or args.label
     # A wrong or failed row fails the job, but the run is published, so that the site shows it.
     status = run_module(
-        "ci.bench", "--full", "--no-site", f"--machine={machine}", f"--results={results}"
+        "benchmarks.commands.bench",
+        "--full",
+        "--no-site",
+        f"--machine={machine}",
+        f"--results={results}",
     )
     if not measured_on_gpu(results):
         return fail("no benchmark ran on the GPU, so nothing is published")

@@ -23,7 +23,7 @@ def snapshot(folder):
 def test_bench_measures_through_asv_and_its_run_becomes_the_reference(toy):
     commit = toy.commit(first=2.0, second=4.0)
 
-    bench = toy.run("ci.bench", "--no-site", "--machine=one")
+    bench = toy.run("benchmarks.commands.bench", "--no-site", "--machine=one")
 
     assert bench.returncode == 0, bench.stderr
     assert "[2/2] toy.costs/second (CPU): 4.00 s, ratio 2.00x" in bench.stderr
@@ -43,15 +43,15 @@ def test_bench_measures_through_asv_and_its_run_becomes_the_reference(toy):
 
 def test_a_dirty_tree_and_a_smoke_run_leave_saved_results_alone(toy):
     toy.commit(first=2.0, second=4.0)
-    assert toy.run("ci.bench", "--no-site", "first").returncode == 0
+    assert toy.run("benchmarks.commands.bench", "--no-site", "first").returncode == 0
     before = snapshot(toy.results)
 
-    smoke = toy.run("ci.bench", "--smoke")
+    smoke = toy.run("benchmarks.commands.bench", "--smoke")
     assert smoke.returncode == 0, smoke.stderr
     assert snapshot(toy.results) == before
 
     toy.set_costs(first=1.0, second=-1)
-    dirty = toy.run("ci.bench", "--no-site", OMP_PLACES="cores")
+    dirty = toy.run("benchmarks.commands.bench", "--no-site", OMP_PLACES="cores")
     assert dirty.returncode == 1
     assert "toy.costs/second (CPU): wrong" in dirty.stderr
     assert "OMP_PLACES was unset and is cores" in dirty.stderr
@@ -74,7 +74,7 @@ def test_history_uses_each_commits_own_packages_and_resumes(toy):
         new: {"first": 3.0, "second": 4.0},
     }
 
-    history = toy.run("ci.history", "ALL", "--no-site")
+    history = toy.run("benchmarks.commands.history", "ALL", "--no-site")
     assert history.returncode == 0, history.stderr
     assert toy.saved_costs() == expected
 
@@ -84,7 +84,7 @@ def test_history_uses_each_commits_own_packages_and_resumes(toy):
     cut_short = replace(last, groups=[replace(group, rows=group.rows[:1])])
     storage.write(storage.path_of(toy.results, last), cut_short)
 
-    resumed = toy.run("ci.history", "ALL", "--no-site")
+    resumed = toy.run("benchmarks.commands.history", "ALL", "--no-site")
     assert resumed.stderr.count("already done") == 2
     assert "[1/1] toy.costs/second" in resumed.stderr
     assert "Building" not in resumed.stderr
@@ -98,7 +98,7 @@ def test_the_gate_fails_on_a_regression_a_wrong_result_and_a_vanished_benchmark(
     head = toy.commit(slower=2.6, steady=2.0, wrong=-1, added=2.0)
 
     # A git hook's variables must not turn the gate's scratch checkouts on the user's own.
-    gate = toy.run("ci.gate", base, head, GIT_DIR=str(toy.folder / ".git"))
+    gate = toy.run("benchmarks.commands.gate", base, head, GIT_DIR=str(toy.folder / ".git"))
 
     assert gate.returncode == 1, gate.stderr
     lines = {line.split()[1]: line for line in gate.stdout.splitlines() if line.startswith("| toy")}
@@ -116,7 +116,7 @@ def test_the_gate_fails_on_a_regression_a_wrong_result_and_a_vanished_benchmark(
     assert "| 2.00 s | 2.60 s | +30% |" in lines["toy.costs/slower"]
     assert toy.git("status", "--porcelain") == ""
 
-    passed = toy.run("ci.gate", base, head, "steady")
+    passed = toy.run("benchmarks.commands.gate", base, head, "steady")
     assert (passed.returncode, passed.stdout.splitlines()[-1]) == (0, "**Passed**: no regression.")
 
 
@@ -132,6 +132,6 @@ def test_a_crash_costs_only_its_own_row(toy):
 
 def test_an_unknown_commit_is_one_line(toy):
     toy.commit(first=1.0)
-    gate = toy.run("ci.gate", "HEAD", "nowhere")
+    gate = toy.run("benchmarks.commands.gate", "HEAD", "nowhere")
     assert gate.returncode == 2
     assert gate.stderr == "gate: error: 'nowhere' is not a commit of this repository\n"

@@ -6,10 +6,10 @@ import threading
 import pytest
 
 from benchmarks import storage
+from benchmarks.commands.serve import server
 from benchmarks.harness import faster
 from benchmarks.tests.made_up_results import record, timed
 from benchmarks.tests.toy_repository import ToyRepository
-from ci.serve import server
 
 sync_api = pytest.importorskip("playwright.sync_api")
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "google-chrome"))), None)
@@ -23,7 +23,7 @@ def address(tmp_path):
         for machine, slowness in (("one", 1), ("two", 1.5)):
             rows = [timed("narrow", cost * slowness, targets=[faster(1.6)])]
             storage.save(toy.results, record(rows, machine=machine, commit=commit, day=day))
-    built = toy.run("ci.site")
+    built = toy.run("benchmarks.commands.site")
     assert built.returncode == 0, built.stderr
     with server(tmp_path / "docs" / "_build" / "html", port=0) as site:
         threading.Thread(target=site.serve_forever, daemon=True).start()

@@ -34,7 +34,7 @@ def measure(
         request = [machine, str(results or exchange / "results"), commit if results else None]
         with log.open("w") as asv_output:
             asv = subprocess.Popen(
-                [sys.executable, "-m", "ci.asv_run", json.dumps(request)],
+                [sys.executable, "-m", "benchmarks.asv_bridge.run", json.dumps(request)],
                 cwd=ROOT,
                 env={**os.environ, tracks.EXCHANGE: temporary},
                 stdin=subprocess.DEVNULL,

@@ -7,8 +7,9 @@ import sys
 from pathlib import Path
 
 from benchmarks import ROOT, SITE, cli
+from benchmarks.asv_bridge import publish as asv_publish
+from benchmarks.commands import git
 from benchmarks.report.page import records_to_show
-from ci import asv_publish, git
 
 
 def build(results: Path) -> bool:

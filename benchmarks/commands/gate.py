@@ -7,14 +7,14 @@ from collections.abc import Mapping, Sequence
 from typing import cast
 
 from benchmarks import catalogue, cli, environment, runner
+from benchmarks.commands import git
+from benchmarks.commands.commits import BuildError, declared_rows, installed
 from benchmarks.compare import FAILURES, MOST_PASSES, Comparison, compare
 from benchmarks.harness import Group, Run
 from benchmarks.report import figures
 from benchmarks.report.tables import Table, escape
 from benchmarks.results import Row, RowKey, UsageError
 from benchmarks.targets import Device
-from ci import git
-from ci.commits import BuildError, declared_rows, installed
 
 
 def main(arguments: argparse.Namespace) -> int:

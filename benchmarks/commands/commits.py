@@ -15,7 +15,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from benchmarks import ROOT
-from ci.git import git
+from benchmarks.commands.git import git
 
 CACHE = ROOT / ".asv" / "builds"
 

@@ -4,10 +4,10 @@ import argparse
 import sys
 
 from benchmarks import catalogue, cli, storage
+from benchmarks.commands import git, recording, site
 from benchmarks.harness import Run
 from benchmarks.report import terminal
 from benchmarks.results import BROKEN
-from ci import git, recording, site
 
 
 def main(arguments: argparse.Namespace) -> int:

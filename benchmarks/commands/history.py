@@ -4,10 +4,10 @@ import argparse
 import sys
 
 from benchmarks import cli, storage
+from benchmarks.commands import git, recording, site
+from benchmarks.commands.commits import BuildError, installed
 from benchmarks.harness import Run
 from benchmarks.results import Record, RowKey, UsageError
-from ci import git, recording, site
-from ci.commits import BuildError, installed
 
 
 def main(arguments: argparse.Namespace) -> int:

@@ -8,11 +8,13 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from benchmarks import catalogue, cli, environment, storage
+from benchmarks.asv_bridge import publish as asv_publish
+from benchmarks.asv_bridge import run as asv_run
+from benchmarks.commands import git
 from benchmarks.harness import Group, Run
 from benchmarks.report import terminal
 from benchmarks.results import Environment, Record, Row, RowKey
 from benchmarks.runner import Job
-from ci import asv_publish, asv_run, git
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
