@@ -65,6 +65,20 @@ def test_a_python_that_cannot_use_lanewise_says_so_and_runs(tmp_path):
     assert (done.returncode, "runs without Lanewise" in done.stderr) == (0, True)
 
 
+def test_torch_scatter_is_found_only_when_asked_for():
+    script = """
+import importlib.util, sys
+assert importlib.util.find_spec("torch_scatter") and "torch" not in sys.modules
+from torch_scatter.composite import scatter_softmax
+import torch, torch_scatter.scatter
+print(torch_scatter.scatter(torch.ones(3), torch.tensor([1, 1, 0])).tolist())
+"""
+    done = run("--torch-scatter", script=script)
+    assert (done.stdout, done.stderr) == ("[1.0, 2.0]\n", "")
+    probe = "import importlib.util as u; print(getattr(u.find_spec('torch_scatter'), 'loader', 0))"
+    assert "_TorchScatter" not in run(script=probe).stdout
+
+
 def test_a_command_that_does_not_exist():
     done = run("--", "no-such-script.py")
     assert (done.returncode, "try `python no-such-script.py`" in done.stderr) == (127, True)

@@ -15,6 +15,7 @@ from lanewise_kernels.commands import CommandError
 OPERATIONS_VARIABLE = "LANEWISE_RUN_OPERATIONS"
 REPORT_VARIABLE = "LANEWISE_RUN_REPORT"
 """``table:PID`` or ``json:PID``, with the process that reports even if it has seen no calls."""
+TORCH_SCATTER_VARIABLE = "LANEWISE_RUN_TORCH_SCATTER"
 
 _STARTUP = Path(__file__).parents[1] / "startup"
 
@@ -24,6 +25,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--report",
         action="store_true",
         help="as each process ends, print what ran where to stderr",
+    )
+    parser.add_argument(
+        "--torch-scatter", action="store_true", help="let `import torch_scatter` find Lanewise's"
     )
     names = "operations or families, separated by commas"
     parser.add_argument("--only", action="append", metavar="NAMES", help=f"route these {names}")
@@ -46,6 +50,8 @@ def run(args: argparse.Namespace) -> int:
     path = [str(_STARTUP), *filter(None, [environment.get("PYTHONPATH")])]
     environment["PYTHONPATH"] = os.pathsep.join(path)
     environment[OPERATIONS_VARIABLE] = " ".join(sorted(chosen))
+    if args.torch_scatter:
+        environment[TORCH_SCATTER_VARIABLE] = "1"
     if args.report or args.json:
         environment[REPORT_VARIABLE] = f"{'json' if args.json else 'table'}:{os.getpid()}"
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):

@@ -55,6 +55,26 @@ class _WatchedLoader:
         self._hook.execute(self._loader, module)
 
 
+class _TorchScatter:
+    """An import hook that gives Lanewise's modules under the names of torch_scatter's."""
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        if name != "torch_scatter":
+            return None
+        loader: Any = self
+        return importlib.import_module("importlib.machinery").ModuleSpec(name, loader)
+
+    def create_module(self, spec: Any) -> None:
+        return None
+
+    def exec_module(self, module: Any) -> None:
+        ours = importlib.import_module(f"lanewise_kernels.{module.__name__}")
+        sys.modules[module.__name__] = ours
+        # Importing `torch_scatter.scatter` later would otherwise hide the function of that name.
+        for part in ("composite", "scatter", "segment_coo", "segment_csr", "utils"):
+            sys.modules[f"torch_scatter.{part}"] = sys.modules[f"{ours.__name__}.{part}"]
+
+
 def _start() -> None:
     try:
         importlib.import_module("lanewise_kernels.torch._launched").start()
@@ -79,4 +99,6 @@ def _give_way() -> None:
 
 if __name__ == "sitecustomize":
     sys.meta_path.insert(0, _AfterTorch())
+    if os.environ.get("LANEWISE_RUN_TORCH_SCATTER"):
+        sys.meta_path.insert(0, _TorchScatter())
     _give_way()

@@ -112,7 +112,7 @@ def width_of(call: Call) -> int:
 
 def reduced(call: Call) -> Tensor:
     """Differentiable. The call must fit."""
-    initial, values, target = _as_segments(call)
+    initial, values, target = as_segments(call)
     options = _REDUCTIONS[call.reduce], call.include_self, "none", call.operation
     result: Tensor = REDUCE(values, target, [], None, initial, *options)[0]
     if call.input.dim() == 2 and call.dim % 2 == 0 and _is_expanded(call):
@@ -127,12 +127,12 @@ def reduce_in_place(call: Call) -> None:
     if not call.input.movedim(call.dim, 0).is_contiguous() or may_overlap(call.input, call.src):
         call.input.copy_(reduced(call))
         return
-    initial, values, target = _as_segments(call)
+    initial, values, target = as_segments(call)
     options = _REDUCTIONS[call.reduce], call.include_self, "none", call.operation
     run.reduce(values, target, [], None, initial, *options, out=initial)
 
 
-def _as_segments(call: Call) -> tuple[Tensor, Tensor, list[Tensor]]:
+def as_segments(call: Call) -> tuple[Tensor, Tensor, list[Tensor]]:
     """The input and the source as rows, and the prepared index of the one into the other."""
     _, input, dim, index, src, _, _ = call
     if src.shape != index.shape:
