@@ -7,7 +7,6 @@ from segment_testing import (
     by_loop,
     in_float64,
     skewed_index,
-    skip_without_triton_kernels,
     softmax_by_loop,
     with_gradients,
 )
@@ -21,11 +20,6 @@ SIZE = 9
 # One value, part of a vector, whole vectors with a remainder, and several blocks of them.
 SHAPES = [(1, torch.float32), (3, torch.bfloat16), (37, torch.float16), (136, torch.float64)]
 shapes = pytest.mark.parametrize(("width", "dtype"), SHAPES, ids=lambda value: str(value))
-
-
-@pytest.fixture(autouse=True)
-def _has_kernels(backend):
-    skip_without_triton_kernels(backend)
 
 
 def entries(backend):

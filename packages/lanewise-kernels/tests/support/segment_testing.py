@@ -1,14 +1,6 @@
 """What the tests of the segment kernels share."""
 
-from importlib.util import find_spec
-
-import pytest
 import torch
-
-
-def skip_without_triton_kernels(backend):
-    if backend.name == "triton" and find_spec("lanewise_kernels.segment.gpu") is None:
-        pytest.skip("the segment kernels have no Triton backend")
 
 
 def skewed_index(count, size, device="cpu"):

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from lanewise_kernels import native
+from lanewise_kernels.segment.names import REDUCTIONS
 from lanewise_kernels.torch import _backends
 from lanewise_kernels.torch._operator import leaves_python, scripted_as, why_not_ours
 from lanewise_kernels.torch._report import count_stock
@@ -20,17 +21,6 @@ from lanewise_kernels.torch.segment.sorted_index import (
 )
 
 Index = Tensor | SortedIndex
-
-REDUCTIONS = {
-    "sum": "sum",
-    "add": "sum",
-    "mean": "mean",
-    "max": "max",
-    "amax": "max",
-    "min": "min",
-    "amin": "min",
-}
-"""The kernels' name for each that torch or PyTorch Geometric uses."""
 
 
 @scripted_as(portable.segment_reduce)
