@@ -69,6 +69,9 @@ def pytest_runtest_setup(item):
     multiplies_matrices = item.path == Path(__file__).with_name("jax") / "test_head.py"
     if SIMULATED and multiplies_matrices and gpu_for_cpu_tensors().target != "gfx942":
         pytest.skip("XLA's matrix products for this target use instructions the simulator lacks")
+    sorts_much = item.name.startswith("test_sorted_float16_segments")
+    if SIMULATED and sorts_much and gpu_for_cpu_tensors().target == "gfx90a":
+        pytest.skip("this test does not finish on the simulator as gfx90a code")
 
 
 @pytest.fixture(autouse=True, scope="session")
