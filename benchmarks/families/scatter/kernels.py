@@ -1,5 +1,9 @@
 """Scatter-accumulate through `lanewise_kernels.torch`, and the CPU core's scratch memory."""
 
+import os
+import subprocess
+import sys
+from dataclasses import replace
 from functools import partial
 
 from benchmarks.harness import (
@@ -23,6 +27,17 @@ def _measure_time(workload: ScatterWorkload, run: Run) -> Measurement:
     from benchmarks.families.scatter.race import measure_time
 
     return measure_time(workload, run)
+
+
+def _measure_beside_a_busy_core(workload: ScatterWorkload, run: Run) -> Measurement:
+    # It ends by itself if this process is killed.
+    spin = f"import os\nwhile os.getppid() == {os.getpid()}: sum(range(100_000))"
+    with subprocess.Popen([sys.executable, "-c", spin]) as spinner:
+        try:
+            os.sched_setaffinity(spinner.pid, {max(os.sched_getaffinity(0))})
+            return _measure_time(workload, replace(run, full=False))
+        finally:
+            spinner.kill()
 
 
 def _measure_scratch(threads: int, run: Run) -> Measurement:
@@ -62,6 +77,21 @@ GROUPS = [
             MeanTarget(faster(4, on="cpu"), tag="bfloat16"),
             MeanTarget(faster(10, than=STOCK, on="cpu")),
         ],
+    ),
+    Group(
+        "scatter.busy",
+        "Scatter-accumulate beside a busy core",
+        [
+            replace(
+                _timed(workload),
+                measure=partial(_measure_beside_a_busy_core, workload),
+                devices=("cpu",),
+            )
+            for workload in scatter_workloads()
+            if not workload.gpu_only
+        ],
+        description="Another process keeps one core busy, as a DataLoader's worker does.",
+        full_only=True,
     ),
     Group(
         "scatter.scratch",

@@ -5,10 +5,12 @@
 
 #include <algorithm>
 #include <atomic>
+#include <chrono>
 #include <condition_variable>
 #include <exception>
 #include <fstream>
 #include <mutex>
+#include <optional>
 #include <sstream>
 #include <string>
 #include <system_error>
@@ -16,6 +18,9 @@
 
 namespace lanewise::detail {
 namespace {
+
+using Clock = std::chrono::steady_clock;
+using namespace std::chrono_literals;
 
 class Job {
  public:
@@ -33,6 +38,8 @@ class Job {
       if (!failed_.exchange(true)) error_ = std::current_exception();
     }
   }
+
+  int arrived() const { return next_worker_; }
 
   void rethrow() const {
     if (error_) std::rethrow_exception(error_);
@@ -74,9 +81,11 @@ class Pool {
 
  private:
   // The phases of one kernel follow each other within microseconds, less than a wake-up takes.
+  // It does not yield, which would give a whole time slice to any process that shares the core.
   template <class Condition>
   static void spin_until(Condition condition) {
-    for (int i = 0; i < 200 && !condition(); ++i) std::this_thread::yield();
+    for (const auto end = Clock::now() + 100us; !condition() && Clock::now() < end;) {
+    }
   }
 
   void grow(int helpers) {
@@ -136,6 +145,41 @@ OpenMpParallel loaded_openmp() {
   return entry;
 }
 
+// OpenMP waits for every thread of its team, even one that another process keeps off its core until
+// the work is done. Our pool does not, so it takes over for a while when that has happened twice.
+class BorrowedTeam {
+ public:
+  bool is_held_up() const { return Clock::now() < avoided_until_.load(); }
+
+  void run(Job& job, int threads) {
+    struct Region {
+      Job& job;
+      int threads;
+      std::thread::id caller = std::this_thread::get_id();
+      std::optional<Clock::time_point> waits_since = {};
+    } region{job, threads};
+    const auto work = [](void* context) {
+      Region& region = *static_cast<Region*>(context);
+      region.job.work();
+      if (std::this_thread::get_id() == region.caller && region.job.arrived() < region.threads) {
+        region.waits_since = Clock::now();
+      }
+    };
+    // Always the full team: GNU OpenMP ends the threads that a smaller one leaves out.
+    loaded_openmp()(work, &region, threads, 0);
+    const auto now = Clock::now();
+    if (region.waits_since && now - *region.waits_since > kLate) {
+      if (now - last_late_.exchange(now) < kRepeatedWithin) avoided_until_ = now + kAvoidedFor;
+    }
+  }
+
+ private:
+  // Waking a thread on an idle core takes a tenth of this; a time slice takes longer.
+  static constexpr auto kLate = 750us;
+  static constexpr auto kRepeatedWithin = 100ms, kAvoidedFor = 500ms;
+  std::atomic<Clock::time_point> last_late_{}, avoided_until_{};
+} borrowed;
+
 }  // namespace
 
 void run_tasks(Team team, int64_t tasks, TaskFn fn, void* context) {
@@ -145,9 +189,8 @@ void run_tasks(Team team, int64_t tasks, TaskFn fn, void* context) {
     return;
   }
   Job job(tasks, workers, fn, context);
-  if (team.borrow_openmp && !forked && loaded_openmp()) {
-    // Always the full team: GNU OpenMP ends the threads that a smaller one leaves out.
-    loaded_openmp()([](void* job) { static_cast<Job*>(job)->work(); }, &job, team.threads, 0);
+  if (team.borrow_openmp && !forked && loaded_openmp() && !borrowed.is_held_up()) {
+    borrowed.run(job, team.threads);
   } else {
     pool->run(job, workers - 1);
   }

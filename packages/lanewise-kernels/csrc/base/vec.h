@@ -136,7 +136,16 @@ LANEWISE_INLINE Vec<T> unpack(Packed<T> packed) {
 template <class T>
 LANEWISE_INLINE Packed<T> pack(Vec<T> values) {
   if constexpr (std::is_same_v<T, BFloat16>) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+    // Half the instructions of the general form, which AVX2 lacks a comparison and a narrowing for.
+    const auto bits = (FloatBits)values;
+    const FloatBits rounded = bits + 0x7fff + ((bits >> 16) & 1);
+    const auto words = (__m256i)((values != values ? bits | 0x400000 : rounded) >> 16);
+    return (HalfBits)_mm_packus_epi32(_mm256_castsi256_si128(words),
+                                      _mm256_extracti128_si256(words, 1));
+#else
     return __builtin_convertvector(round_to_bfloat16((FloatBits)values), HalfBits);
+#endif
   } else if constexpr (std::is_same_v<T, Float16>) {
 #if defined(__AVX512F__)
     return (HalfBits)_mm512_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT);

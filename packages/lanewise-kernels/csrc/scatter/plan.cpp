@@ -80,8 +80,15 @@ Strategy choose(const Shape& s, const Problem& problem) {
       s.arrays_that_fit(s.rows + 1, 28) >= s.threads) {
     return Strategy::kPrivateCopies;
   }
+  // Single values need no keys there, which repays a copy that is cached from far fewer entries.
+  const bool keyless = s.width == 1 && problem.indices.size() == 1 && problem.skipped_row < 0;
+  if (keyless && s.outer == 1 && 4 * s.count >= s.threads * s.rows &&
+      sums_bytes * s.threads <= kCachedBytes / 4 &&
+      s.arrays_that_fit(s.rows + 1, 28) >= s.threads) {
+    return Strategy::kPrivateCopies;
+  }
   // Half precision sums in a float32 copy of every row, named or not.
-  if (s.is_half && s.count * (narrow ? 8 : 1) < s.rows * (narrow ? 1 : 2)) {
+  if (s.is_half && (s.width >= 64 || s.count * (narrow ? 8 : 1) < s.rows * (narrow ? 1 : 2))) {
     return Strategy::kSortedSegments;
   }
   // Sorting costs as much per entry as moving a narrow row several times.

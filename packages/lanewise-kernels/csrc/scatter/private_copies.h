@@ -7,10 +7,10 @@
 
 namespace lanewise::scatter::LANEWISE_ISA {
 
-// Single values into a cached copy are bound by instructions, so each index is used where it lies
+// Single values into a copy are bound by instructions, so each index is used where it lies
 // and no key is made. Stops at a likely run or an index that needs more than a check, and returns
 // the position that it reached.
-template <class I, class T>
+template <class I, bool kPrefetch, class T>
 int64_t add_without_keys(const Slice<T>& slice, Acc<T>* sums, const IndexColumn& column,
                          Range range) {
   const I* index = static_cast<const I*>(column.data);
@@ -18,7 +18,8 @@ int64_t add_without_keys(const Slice<T>& slice, Acc<T>* sums, const IndexColumn&
   const uint64_t bound = column.bound;
   const Acc<T> alpha = slice.alpha;
   int64_t at = range.begin;
-  for (; at + kRun <= range.end; at += kRun) {
+  constexpr int64_t kAhead = kPrefetch ? kMostAhead : 0;
+  for (; at + kRun + kAhead <= range.end; at += kRun) {
     const I* step = index + at;
     // One branch, which a few random rows would otherwise mispredict.
     I differences = 0;
@@ -33,6 +34,10 @@ int64_t add_without_keys(const Slice<T>& slice, Acc<T>* sums, const IndexColumn&
         if (row >= bound) [[unlikely]] {
           return line + j;
         }
+        if constexpr (kPrefetch) {  // Of an index that is not checked yet, which cannot fault.
+          const uintptr_t coming = uintptr_t(index[line + j + kAhead]) * sizeof(Acc<T>);
+          __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(sums) + coming));
+        }
         sums[row] += alpha * widen(source[line + j]);
       }
     }
@@ -46,10 +51,13 @@ void add_chunk(const Problem& problem, Window window, const Slice<T>& slice, Sum
   const KeyReader reader(problem, window);
   const IndexColumn& column = problem.indices.front();
   Key keys[kKeyBlock + kMostAhead];
-  if (sums.cached && slice.width == 1 && slice.source_stride == 1 && reader.keys_are_the_index()) {
+  if (slice.width == 1 && slice.source_stride == 1 && reader.keys_are_the_index()) {
+    const auto add = column.is_int64 ? (sums.cached ? add_without_keys<int64_t, false, T>
+                                                    : add_without_keys<int64_t, true, T>)
+                                     : (sums.cached ? add_without_keys<int32_t, false, T>
+                                                    : add_without_keys<int32_t, true, T>);
     for (int64_t at = chunk.begin; at < chunk.end;) {
-      at = column.is_int64 ? add_without_keys<int64_t>(slice, sums.data, column, {at, chunk.end})
-                           : add_without_keys<int32_t>(slice, sums.data, column, {at, chunk.end});
+      at = add(slice, sums.data, column, {at, chunk.end});
       const int64_t size = std::min(kKeyBlock, chunk.end - at);
       reader.read({at, at + size}, keys);
       add_in_order<false>(slice, sums, {keys, nullptr, at, size});

@@ -39,6 +39,17 @@ inline int64_t select_owned(const Key* keys, int64_t size, Range rows, Key* kept
     _mm512_storeu_si512(offsets + found, _mm512_maskz_compress_epi32(owned, (__m512i)lane_offsets));
     found += std::popcount(owned);
   }
+#elif defined(__AVX2__)
+  for (; i + 8 <= size; i += 8) {
+    prefetch_stream(keys + i);
+    const FloatBits relative = (FloatBits)_mm256_loadu_si256((const __m256i*)(keys + i)) - first;
+    const unsigned owned = _mm256_movemask_ps((__m256)(relative < span));
+    const __m256i lanes = _mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i*)&kLanesIn[owned]));
+    _mm256_storeu_si256((__m256i*)(kept + found),
+                        _mm256_permutevar8x32_epi32((__m256i)relative, lanes));
+    _mm256_storeu_si256((__m256i*)(offsets + found), (__m256i)((FloatBits)lanes + uint32_t(i)));
+    found += std::popcount(owned);
+  }
 #endif
   for (; i < size; ++i) {
     const Key relative = keys[i] - first;

@@ -1,6 +1,7 @@
 // Row arithmetic that the strategies share.
 #pragma once
 
+#include <array>
 #include <cmath>
 #include <utility>
 
@@ -163,12 +164,53 @@ LANEWISE_INLINE void add_if_summed(T* dest, Vec<T> sums) {
 #endif
 }
 
+// For each set of eight lanes, the numbers of those that are in it, a byte each.
+inline constexpr auto kLanesIn = [] {
+  std::array<uint64_t, 256> table{};
+  for (unsigned set = 0; set < table.size(); ++set) {
+    for (uint64_t lane = 8; lane-- > 0;) {
+      if (set >> lane & 1) table[set] = table[set] << 8 | lane;
+    }
+  }
+  return table;
+}();
+
+// Where rows are shorter than a vector, the named ones are scattered among the lanes. With no cheap
+// masked store, it is fastest to list them first. Returns how many values it has dealt with.
+template <class T>
+int64_t add_listed_sums(T* dest, const Acc<T>* sums, int64_t size) {
+  constexpr int64_t kBlock = 256;  // So that a position fits in a byte.
+  int64_t done = 0;
+  for (; done + kBlock <= size; done += kBlock, dest += kBlock, sums += kBlock) {
+    uint8_t named[kBlock + 8];
+    int64_t found = 0;
+    for (uint64_t c = 0; c < kBlock; c += kLanes<T>) {
+      const unsigned lanes = summed_lanes<T>(load(sums + c));
+      const uint64_t positions = kLanesIn[lanes] + c * 0x0101010101010101;
+      std::memcpy(named + found, &positions, 8);
+      found += std::popcount(lanes);
+      __builtin_prefetch(dest + c + 2 * kBlock);
+    }
+    if (found == kBlock) {
+      add_row(dest, sums, kBlock);
+      continue;
+    }
+#pragma GCC unroll 4
+    for (int64_t i = 0; i < found; ++i) {
+      const int c = named[i];
+      dest[c] = narrow<T>(widen(dest[c]) + sums[c]);
+    }
+  }
+  return done;
+}
+
 // Adds densely packed sums to the rows that have received any.
 template <class T>
 void add_summed_rows(T* dest, int64_t stride, const Acc<T>* sums, int64_t rows, int64_t width) {
+  const bool mixed_lanes = width < kLanes<T>;
   if (stride == width) width *= std::exchange(rows, 1);
   for (; rows > 0; --rows, dest += stride, sums += width) {
-    int64_t c = 0;
+    int64_t c = kVecBytes == 32 && mixed_lanes ? add_listed_sums(dest, sums, width) : 0;
     for (; c + kLanes<T> <= width; c += kLanes<T>) add_if_summed<T>(dest + c, load(sums + c));
     for (; c < width; ++c) add_if_summed<T>(dest + c, sums[c]);
   }

@@ -182,3 +182,18 @@ def test_other_threads_run_while_the_core_works():
     finally:
         sys.setswitchinterval(interval)
     assert any(seen)
+
+
+@pytest.mark.usefixtures("isa")
+@pytest.mark.parametrize("index_dtype", [torch.int32, torch.int64])
+def test_single_values_into_a_copy_that_needs_prefetching(index_dtype):
+    rows, count = 100_000, 70_001
+    index = torch.cat([torch.arange(600), torch.randint(rows, (count - 600,))]).to(index_dtype)
+    index[5000] = -1
+    dest, source = torch.zeros(1, rows, 1), torch.randint(1, 9, (1, count, 1)).float()
+    scatter_add_(dest, [index], [rows], source, wrap_negative=True)
+    assert torch.equal(dest, torch.zeros_like(dest).index_add_(1, index % rows, source))
+    index[-100], before = 2**31 - 1, dest.clone()
+    with pytest.raises(IndexError, match="2147483647"):
+        scatter_add_(dest, [index], [rows], source, wrap_negative=True)
+    assert torch.equal(dest, before)

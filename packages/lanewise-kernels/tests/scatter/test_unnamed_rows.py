@@ -27,12 +27,12 @@ def test_no_strategy_computes_them(strategy, dtype):
     for outer, width in (
         [(19, 1)] if strategy == "interleaved_slices" else [(1, 1), (2, 3), (1, 32)]
     ):
-        index = torch.tensor([0, 1, 5, 20, 36, 7]).repeat(200)
-        named = torch.isin(torch.arange(37), index[:5])  # Row 7 is skipped.
-        dest = torch.zeros(outer, 37, width, dtype=dtype)
+        index = torch.tensor([0, 1, 5, 20, 299, 7]).repeat(200)
+        named = torch.isin(torch.arange(300), index[:5])  # Row 7 is skipped.
+        dest = torch.zeros(outer, 300, width, dtype=dtype)
         dest.view(integer)[:, ~named] = nan
         source = torch.ones(outer, len(index), width, dtype=dtype)
-        scatter_add_(dest, [index], [37], source, skip=7, strategy=strategy)
+        scatter_add_(dest, [index], [300], source, skip=7, strategy=strategy)
         assert (dest[:, named] == 200).all()
         assert (dest.view(integer)[:, ~named] == nan).all()
 
