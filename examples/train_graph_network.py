@@ -12,8 +12,10 @@ import lanewise_kernels.torch as lw
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
-def train(steps: int = 5, nodes: int = 20_000, communities: int = 8) -> list[float]:
-    """The loss at each step. Nothing in here knows about Lanewise."""
+def train(
+    steps: int = 5, nodes: int = 20_000, communities: int = 8, fuse: bool = False
+) -> list[float]:
+    """The loss at each step."""
     torch.manual_seed(0)
     labels = torch.arange(nodes) % communities
     features = torch.randn(nodes, 32) + 0.3 * torch.randn(communities, 32)[labels]
@@ -23,6 +25,8 @@ def train(steps: int = 5, nodes: int = 20_000, communities: int = 8) -> list[flo
     labels, features, edges = (tensor.to(DEVICE) for tensor in (labels, features, edges))
 
     model = GCN(32, 64, num_layers=2, out_channels=communities).to(DEVICE)
+    if fuse:
+        print(lw.fuse(model))
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
     losses = []
     for _ in range(steps):
@@ -37,5 +41,5 @@ def train(steps: int = 5, nodes: int = 20_000, communities: int = 8) -> list[flo
 if __name__ == "__main__":
     print("stock   ", *(f"{loss:.5f}" for loss in train()))
     lw.enable()
-    print("Lanewise", *(f"{loss:.5f}" for loss in train()))
-    print(lw.stats())
+    print("Lanewise", *(f"{loss:.5f}" for loss in train(fuse=True)))
+    print(lw.report())

@@ -22,7 +22,12 @@ def assert_same_curve_as_stock(example, operations, **sizes):
 
 def test_graph_network():
     operations = ["index_add", "scatter_add", "cross_entropy"]
-    assert_same_curve_as_stock(example("train_graph_network"), operations, nodes=2000)
+    script = example("train_graph_network")
+    assert_same_curve_as_stock(script, operations, nodes=2000)
+    before = script["lw"].stats().get("gather_reduce")
+    fused, stock = (script["train"](nodes=2000, fuse=fuse) for fuse in (True, False))
+    assert fused == pytest.approx(stock, rel=1e-4)
+    assert script["lw"].stats()["gather_reduce"] != before
 
 
 def test_language_model():

@@ -127,7 +127,7 @@ LARGE = SegmentCall("scatter_reduce", False, 10**6, 64, 10**5)
         ({}, SegmentCpuTuning(), None),
         ({"entries": 100}, SegmentCpuTuning(), "stock_below"),
         ({"entries": 100, "half_sum": True}, SegmentCpuTuning(), None),
-        ({"width": 1}, SegmentCpuTuning(), "values for each index"),
+        ({"width": 1}, SegmentCpuTuning(), "single value"),
         ({"rows": 10**7, "in_place": True}, SegmentCpuTuning(), "rows for each index"),
         ({}, SegmentGpuTuning(), "atomics"),
         ({}, SegmentGpuTuning(beats_atomics_from=10**6), None),

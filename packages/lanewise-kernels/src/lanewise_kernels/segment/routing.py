@@ -45,7 +45,7 @@ def why_stock(call: SegmentCall, tuning: SegmentCpuTuning | SegmentGpuTuning) ->
         return f"stock is faster with over {ROWS_PER_ENTRY} rows for each index"
     if isinstance(tuning, SegmentCpuTuning):
         if call.width < NARROWEST and call.operation != "embedding_bag":
-            return f"stock is faster under {NARROWEST} values for each index"
+            return "stock is faster with a single value for each index"
     elif call.operation != "embedding_bag" and not call.deterministic:  # Stock uses atomics.
         if tuning.beats_atomics_from == NEVER:
             return "stock's atomics are faster (beats_atomics_from)"

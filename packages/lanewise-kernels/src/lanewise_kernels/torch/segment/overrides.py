@@ -5,7 +5,7 @@ call that will have one is taken above autograd, and any other just above the de
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -58,11 +58,24 @@ def _why_not_worth_it(call: SegmentCall, like: Tensor) -> str | None:
     return routing.why_stock(call, tuning_on(like.device))
 
 
+def _why_plainly_stock(operation: str, src: Tensor, reduce: str) -> str | None:
+    """A quick answer for most small calls: stock wins even if the index has the best of forms."""
+    backend, why = _backends.place_of(src)
+    if backend == "stock" or _is_half_sum(src, reduce):
+        return why or None
+    entries = -(-src.numel() // routing.NARROWEST)
+    return _why_not_worth_it(SegmentCall(operation, False, entries, routing.NARROWEST, 0), src)
+
+
+def _is_half_sum(src: Tensor, reduce: str) -> bool:
+    return src.dtype in _backends.HALF_DTYPES and reduce in ("sum", "mean")
+
+
 def _why_stock(call: Call, in_place: bool, with_backward: bool, traced: bool = False) -> str | None:
     backend, why = _backends.place_of(call.input)
     if backend == "stock":
         return why
-    half_sum = call.src.dtype in _backends.HALF_DTYPES and call.reduce in ("sum", "mean")
+    half_sum = _is_half_sum(call.src, call.reduce)
     if unfit := why_not_ours(call.keys, call.src) or why_unfit(call):
         return unfit
     index, dest = (assumed_shape(each) for each in (call.keys, call.input))
@@ -102,21 +115,28 @@ def _from_index_reduce(*args: Any, include_self: bool = True) -> Call:
     return Call("index_reduce", input, dim, expanded, src, reduce, include_self)  # type: ignore[arg-type]
 
 
-def _above_autograd(form: Callable[..., Call], in_place: bool, *args: Any, **kwargs: Any) -> Any:
-    input, _, index, src, _ = args
+_FORMS = {"scatter_reduce": _from_scatter_reduce, "index_reduce": _from_index_reduce}
+
+
+def _above_autograd(operation: str, in_place: bool, *args: Any, **kwargs: Any) -> Any:
+    input, _, index, src, reduce = args
     with_backward = needs_derivative(input, src)
     traced = traced_for_inductor() and type(input) in _compat.TRACEABLE_TYPES
     traced = traced and _compat.is_recording(input)
     if not (traced or (with_backward and _compat.nothing_intercepts(input, index, src))):
         return NotImplemented  # The key above the device counts it.
-    call = form(*args, **kwargs)
+    if not traced and _why_plainly_stock(operation, src, reduce):
+        return NotImplemented
+    call = _FORMS[operation](*args, **kwargs)
     if why := _why_stock(call, in_place, with_backward, traced):
         return passed_on_by_compiler(call.operation, src, why) if traced else NotImplemented
     return input.copy_(reduced(call)) if in_place else reduced(call)
 
 
-def _above_device(form: Callable[..., Call], in_place: bool, *args: Any, **kwargs: Any) -> Any:
-    call = form(*args, **kwargs)
+def _above_device(operation: str, in_place: bool, *args: Any, **kwargs: Any) -> Any:
+    if why := _why_plainly_stock(operation, *args[3:]):
+        return passed_on(operation, args[3], why)
+    call = _FORMS[operation](*args, **kwargs)
     if why := _why_stock(call, in_place, with_backward=False):
         return passed_on(call.operation, call.src, why)
     if not in_place:
@@ -125,12 +145,12 @@ def _above_device(form: Callable[..., Call], in_place: bool, *args: Any, **kwarg
     return call.input
 
 
-def _reducing(operation: str, form: Callable[..., Call], overload: str) -> Iterator[Override]:
+def _reducing(operation: str, overload: str) -> Iterator[Override]:
     for suffix in ("", "_"):
         op, in_place = getattr(getattr(aten, operation + suffix), overload), bool(suffix)
-        above = partial(_above_autograd, form, in_place)
+        above = partial(_above_autograd, operation, in_place)
         yield Override(operation, op, above, ABOVE_AUTOGRAD, is_composite=False)
-        yield Override(operation, op, partial(_above_device, form, in_place))
+        yield Override(operation, op, partial(_above_device, operation, in_place))
 
 
 def _embedding_bag_backward(
@@ -187,7 +207,7 @@ def _gradient_of_largest(grad: Tensor, bag_sizes: Tensor, largest: Tensor, rows:
 
 
 OVERRIDES = (
-    *_reducing("scatter_reduce", _from_scatter_reduce, "two"),
-    *_reducing("index_reduce", _from_index_reduce, "default"),
+    *_reducing("scatter_reduce", "two"),
+    *_reducing("index_reduce", "default"),
     Override("embedding_bag", _compat.embedding_bag_gradient, _embedding_bag_backward),
 )
