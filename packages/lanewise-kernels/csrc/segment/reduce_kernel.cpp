@@ -1,5 +1,6 @@
 // The folds that give one row for each segment.
 #include <limits>
+#include <numeric>
 
 #include "segment/walk.h"
 
@@ -18,6 +19,9 @@ struct ToRows {
         includes(r.initial && r.include_initial) {}
 
   LANEWISE_INLINE void fetch(int64_t at) const { __builtin_prefetch(rows.values + at); }
+
+  // Stores that miss the cache would fill the queue, and hold up the loads behind them.
+  LANEWISE_INLINE void fetch_result(int64_t at) const { __builtin_prefetch(out + at + 512, 1); }
 
   LANEWISE_INLINE void finish_empty(int64_t at, auto lanes) const {
     if (initial != out) lanes.write(out + at, initial ? lanes.read(initial + at) : Vec<T>{});
@@ -43,6 +47,8 @@ struct Sum : ToRows<T> {
     sum += rows.weight(at.entry, at.head) * lanes.read(rows.values + at.row + at.column);
   }
   void merge(State& sum, State later) const { sum += later; }
+  // Whether a finished state is the result as it stands.
+  LANEWISE_INLINE bool is_plain() const { return !mean && !this->initial; }
   LANEWISE_INLINE void finish(State sum, int64_t at, int64_t entries, auto lanes) const {
     if (!entries) return this->finish_empty(at, lanes);
     if (this->includes) sum += lanes.read(this->initial + at);
@@ -142,25 +148,51 @@ struct Winners : Sum<T> {
   const T* extremes;
 };
 
+// The gather and the weights, put in sorted order in a pass of their own. Looked up one by one,
+// they would come from memory, since the rows push them out of the cache.
+template <class T, class Fold>
+void walk_in_order(Fold fold, Messages m, Segments s, Team team) {
+  constexpr int64_t kBlock = 1 << 14;
+  if (!m.gather || m.heads > 1 || m.width < 32 || s.count < 8 * kBlock) {
+    return walk<T>(fold, m, s, team);
+  }
+  const Scratch<int32_t> gather(s.count), order(s.count);
+  const Scratch<Acc<T>> weights(m.weight ? s.count : 0);
+  parallel_for(team, ceil_div(s.count, kBlock), [&](int64_t block, int) {
+    const int64_t begin = block * kBlock, end = std::min(s.count, begin + kBlock);
+    const auto permute = [&](const auto* from, auto* to) {
+      for (int64_t i = begin; i < end; ++i) to[i] = from[s.order[i]];
+    };
+    permute(m.gather, gather.data());
+    if (m.weight) permute(fold.rows.weights, weights.data());
+    std::iota(&order[begin], &order[begin] + (end - begin), begin);
+  });
+  m.gather = gather.data();
+  s.order = order.data();
+  if (m.weight) m.weight = fold.rows.weights = weights.data();
+  walk<T>(fold, m, s, team);
+}
+
 }  // namespace
 
 void reduce(const Messages& m, const Segments& s, const Reduce& r, Team team) {
   with_dtype(m.dtype, [&]<class T>(T) {
     if (r.reduction == Reduction::kSum || r.reduction == Reduction::kMean) {
-      walk<T>(Sum<T>(m, r), m, s, team);
+      walk_in_order<T>(Sum<T>(m, r), m, s, team);
     } else if (r.tally == Tally::kTies) {
-      walk<T>(Extreme<T, Tally::kTies>(m, r, s.count), m, s, team);
+      walk_in_order<T>(Extreme<T, Tally::kTies>(m, r, s.count), m, s, team);
     } else if (r.tally == Tally::kFirst) {
       walk<T>(Extreme<T, Tally::kFirst>(m, r, s.count), m, s, team);
     } else {
-      walk<T>(Extreme<T, Tally::kNone>(m, r, s.count), m, s, team);
+      walk_in_order<T>(Extreme<T, Tally::kNone>(m, r, s.count), m, s, team);
     }
   });
 }
 
 void reduce_winners(const Messages& m, const Segments& s, const Shares& shares, void* out,
                     Team team) {
-  with_dtype(m.dtype, [&]<class T>(T) { walk<T>(Winners<T>(m, shares, out), m, s, team); });
+  with_dtype(m.dtype,
+             [&]<class T>(T) { walk_in_order<T>(Winners<T>(m, shares, out), m, s, team); });
 }
 
 }  // namespace lanewise::segment::LANEWISE_ISA

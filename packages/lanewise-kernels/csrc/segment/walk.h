@@ -96,7 +96,15 @@ struct Rows {
   int64_t width, weight_stride;
 };
 
-// Where a fold is. `row` and `own` are offsets, of the entry's gathered row and the segment's row.
+// Hides a sum's terms from the compiler, which would otherwise keep an index for each vector of a
+// block, in more registers than there are, instead of one address and constant displacements.
+LANEWISE_INLINE int64_t opaque(int64_t value) {
+  asm("" : "+r"(value));
+  return value;
+}
+
+// Where a fold is. `row` and `own` are the offsets of a block of columns, in the entry's gathered
+// row and in the segment's row, and `column` is within the block.
 struct At {
   int64_t entry, row, own, head, column;
 };
@@ -128,8 +136,8 @@ inline std::vector<Piece> cut(const Segments& s, int64_t most) {
 
 // A Fold has: State, for one vector of columns; kVectors, how many states fit in the registers;
 // start(), fetch(offset), add(state, at, lanes) and merge(state, later). Then either
-// finish(state, offset, entries, lanes) writes the segment's row, or, with kWritesEntries,
-// settle(state) and write(state, at, lanes) write a row for each entry.
+// fetch_result(offset) and finish(state, offset, entries, lanes) write the segment's row, or, with
+// kWritesEntries, settle(state) and write(state, at, lanes) write a row for each entry.
 template <class T, class Fold>
 class Walk {
   using State = typename Fold::State;
@@ -198,7 +206,7 @@ class Walk {
         const int64_t first = head * head_width;
         const auto block = [&]<int K>(int64_t column, auto lanes) __attribute__((always_inline)) {
           const auto at = [&](int64_t i, int k) {
-            return At{entries[i], rows[i], own, head, column + k * kLanes<T>};
+            return At{entries[i], opaque(rows[i] + column), own + column, head, k * kLanes<T>};
           };
           const auto held = [&](int k) -> State& {
             return kept[head * head_states_ + (column - first) / kLanes<T> + k];
@@ -209,8 +217,21 @@ class Walk {
           for (int64_t i = folds ? begin : end; i < end; ++i) {
 #pragma GCC unroll 8
             for (int k = 0; k < K; ++k) {
-              if (k * kVecBytes % 64 == 0) fold.fetch(rows[i + ahead] + column + k * kLanes<T>);
+              if (k * kLanes<T> * sizeof(T) % 64 == 0)
+                fold.fetch(opaque(rows[i + ahead] + column) + k * kLanes<T>);
               fold.add(states[k], at(i, k), lanes);
+            }
+          }
+          if constexpr (!Fold::kWritesEntries) {
+#pragma GCC unroll 8
+            for (int k = 0; k < K; k += 64 / kVecBytes)
+              fold.fetch_result(own + column + k * kLanes<T>);
+          }
+          if constexpr (requires { fold.is_plain(); } && K > 1) {
+            if (!kept && fold.is_plain()) {
+#pragma GCC unroll 8
+              for (int k = 0; k < K; ++k) store(fold.out + own + column + k * kLanes<T>, states[k]);
+              return;
             }
           }
           // Through memory, so that the rest is compiled once and not for each vector.

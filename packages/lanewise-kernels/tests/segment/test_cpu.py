@@ -72,3 +72,15 @@ def test_rows_that_no_index_names_are_not_written():
     lw.scatter_reduce_(dest, 0, torch.ones(2, 4, dtype=torch.int64), src, "sum", include_self=False)
     assert dest[1].tolist() == [2] * 4
     assert (dest[::2].view(torch.int16) == signalling_nan).all()
+
+
+@pytest.mark.parametrize("reduce", ["sum", "max"])
+def test_many_wide_edges_are_put_in_order_first(reduce):
+    count = 2**17 + 5
+    source, target = torch.randint(9000, (2, count))
+    inputs = torch.randint(-4, 5, (9000, 32)).float(), torch.randint(1, 4, (count,)).float()
+    ours, expected = (
+        with_gradients(lambda x, w, f=f: f(x, source, target, weight=w, reduce=reduce), inputs)
+        for f in (lw.gather_reduce, portable.gather_reduce)
+    )
+    torch.testing.assert_close(ours, expected)
