@@ -98,9 +98,10 @@ class Launcher:
         elif getattr(enter, "calls", enter) or getattr(leave, "calls", leave):
             compiled[self._workgroups, 1, 1](*first, *self._last)
         else:
-            compiled.run(
-                self._workgroups, 1, 1, active.get_current_stream(self._index), compiled.function,
-                compiled.packed_metadata, None, None, None, *first, *self._last,
+            run, function, metadata = self._loaded
+            run(
+                self._workgroups, 1, 1, active.get_current_stream(self._index), function, metadata,
+                None, None, None, *first, *self._last,
             )  # fmt: skip
 
     def _call_uncompiled(self, first: tuple[Any, ...]) -> None:
@@ -114,7 +115,9 @@ class Launcher:
             with np.errstate(all="ignore"):
                 kernel[grid](*tensors, **self._fixed)
         else:
-            self._compiled = _compile(self._variant(first), self._index)
+            compiled = _compile(self._variant(first), self._index)
+            self._loaded = compiled.run, compiled.function, compiled.packed_metadata
+            self._compiled = compiled
             self(*first)
 
     def _variant(self, first: tuple[Any, ...]) -> Variant:

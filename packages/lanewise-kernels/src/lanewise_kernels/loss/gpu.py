@@ -21,7 +21,7 @@ from lanewise_kernels.loss.backward_kernels import loss_gradient
 from lanewise_kernels.loss.forward_kernels import loss_finish, loss_reduce_rows
 from lanewise_kernels.loss.plan import LossGpuTuning, Pass, Shape, plan_backward, plan_forward
 from lanewise_kernels.loss.scan_kernels import cross_entropy_scan_columns, cross_entropy_scan_wide
-from lanewise_kernels.loss.tensors import MEAN, NONE, SUM, Options, Outputs
+from lanewise_kernels.loss.tensors import MEAN, NONE, SUM, Options, Outputs, wide_dtype
 
 _REDUCTIONS = {NONE: "none", MEAN: "mean", SUM: "sum"}
 _FINISH_LANES = 1024
@@ -33,23 +33,35 @@ def forward(
     scores: Tensor, target: Tensor, weight: Tensor | None, options: Options, outputs: Outputs
 ) -> None:
     """Fill ``outputs``. ``target`` and ``weight`` are contiguous, and ``weight`` is wide."""
-    loss, total_weight, statistics = outputs
     scores, gpu = _with_one_spatial_stride(scores), launch_device(scores)
-    dtypes = target.dtype, None if weight is None else weight.dtype, loss.dtype
-    scan, reduce, finish, partial_size, sums_size, shift, complaint = _prepare_forward(
+    dtypes = target.dtype, None if weight is None else weight.dtype, outputs.loss.dtype
+    prepared = _prepare_forward(
         _layout(scores), dtypes, options, scores.device, gpu, LossGpuTuning.on(gpu)
     )
-    softmax, source, partial = options.softmax, ReadOnly(scores, shift), None
+    _launch_forward(prepared, scores, target, weight, options, outputs)
+
+
+def _launch_forward(
+    prepared: Any,
+    scores: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    options: Options,
+    outputs: Any,
+) -> None:
+    scan, reduce, finish, partial_size, sums_size, shift, complaint = prepared
+    (loss, total_weight, statistics), device = outputs, scores.device
+    source, partial = ReadOnly(scores, shift), None
     smoothed_weight = weight if options.smoothing else None
     if scan:
-        partial = statistics.new_empty(partial_size)
+        partial = torch.empty(partial_size, dtype=statistics.dtype, device=device)
         scan(source, target, smoothed_weight, partial)
-    in_range = loss.new_empty((), dtype=torch.int32)
+    in_range = torch.empty((), dtype=torch.int32, device=device)
     # A lone workgroup leaves no sums, and needs only a pointer of their type.
-    sums = total_weight.new_empty(sums_size) if finish else total_weight
+    sums = torch.empty(sums_size, dtype=torch.float64, device=device) if finish else total_weight
     reduce(
         source, target, weight, None if smoothed_weight is None else smoothed_weight.sum(), partial,
-        statistics if softmax else None, loss, total_weight, in_range, sums,
+        statistics if options.softmax else None, loss, total_weight, in_range, sums,
     )  # fmt: skip
     if finish:
         finish(sums, loss, total_weight, in_range)
@@ -88,6 +100,50 @@ def backward(
         gradient, upstream.contiguous(), ReadOnly(scores, shift), target, weight, total_weight,
         statistics if softmax else None,
     )  # fmt: skip
+
+
+class Launches:
+    """Both directions, for contiguous and aligned tensors like these, with no class weights."""
+
+    def __init__(
+        self, scores: Tensor, target: Tensor, options: Options, loss_dtype: torch.dtype
+    ) -> None:
+        self._options, self._device, self._gpu = options, scores.device, launch_device(scores)
+        self._tuning, self._softmax = LossGpuTuning.on(self._gpu), options.softmax
+        flat = _with_one_spatial_stride(scores)
+        layout, where = (
+            (flat.shape, flat.stride(), flat.dtype, 0, True),
+            (scores.device, self._gpu, self._tuning),
+        )
+        self._forward = _prepare_forward(layout, (target.dtype, None, loss_dtype), options, *where)
+        dtypes = target.dtype, None, loss_dtype, torch.float64
+        self._backward, _ = _prepare_backward(layout, layout, dtypes, options, *where)
+        self._outputs = [
+            (target.shape if options.reduction == NONE else (), loss_dtype),
+            ((), torch.float64),
+            ((2 * options.softmax, *target.shape), wide_dtype(scores.dtype)),
+        ]
+
+    def are_current(self) -> bool:
+        """False once the device's profile has changed."""
+        return LossGpuTuning.on(self._gpu) is self._tuning
+
+    def forward(self, scores: Tensor, target: Tensor) -> list[Tensor]:
+        device = self._device
+        outputs = [torch.empty(shape, dtype=dtype, device=device) for shape, dtype in self._outputs]
+        _launch_forward(self._forward, scores, target, None, self._options, outputs)
+        return outputs
+
+    def backward(self, upstream: Tensor, scores: Tensor, *rest: Any) -> None:
+        """With the arguments of ``backward``, less the options."""
+        target, _, total_weight, statistics, gradient = rest
+        if scores.data_ptr() % ALIGNMENT or not target.is_contiguous():  # A hook has moved them.
+            backward(upstream, scores, target.contiguous(), *rest[1:4], self._options, gradient)
+            return
+        self._backward(
+            gradient, upstream.contiguous(), scores if self._softmax else gradient, target, None,
+            total_weight, statistics if self._softmax else None,
+        )  # fmt: skip
 
 
 _Layout = tuple[tuple[int, ...], tuple[int, ...], torch.dtype, int, bool]

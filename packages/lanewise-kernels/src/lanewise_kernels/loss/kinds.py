@@ -3,7 +3,7 @@
 from enum import Enum
 
 
-class Loss(Enum):
+class Loss(str, Enum):
     """The values are the names in the table of operations."""
 
     NLL = "nll_loss"

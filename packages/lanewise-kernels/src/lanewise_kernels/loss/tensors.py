@@ -37,18 +37,23 @@ def wide_dtype(dtype: torch.dtype) -> torch.dtype:
 
 
 def empty_outputs(scores: Tensor, target: Tensor, options: Options, widen: bool) -> Outputs:
-    wide = wide_dtype(scores.dtype)
+    dtype, device, shape = scores.dtype, scores.device, target.shape
+    wide = wide_dtype(dtype)
     return Outputs(
-        scores.new_empty(
-            target.shape if options.reduction == NONE else (), dtype=wide if widen else None
+        torch.empty(
+            shape if options.reduction == NONE else (),
+            dtype=wide if widen else dtype,
+            device=device,
         ),
-        scores.new_empty((), dtype=torch.float64),
-        scores.new_empty((2 if options.softmax else 0, *target.shape), dtype=wide),
+        torch.empty((), dtype=torch.float64, device=device),
+        torch.empty((2 if options.softmax else 0, *shape), dtype=wide, device=device),
     )
 
 
 def empty_gradient(scores: Tensor) -> Tensor:
     """Dense, with the classes innermost or not as in ``scores``, so that one pass streams both."""
+    if scores.is_contiguous():
+        return torch.empty_like(scores, memory_format=torch.contiguous_format)
     order = list(range(scores.dim()))
     if scores.dim() == 2 and scores.stride(0) == 1 and scores.stride(1) > 1:
         order = [1, 0]

@@ -46,13 +46,14 @@ def scatter_add_(
     skip: int | None = None,
     overwrite: bool = False,
     plan: ScatterPlan | None = None,
-) -> None:
+) -> "Launches | None":
     """``dest[:, row] += alpha * source[:, i]``, where ``row`` ravels the i-th of each index.
 
     ``dest`` is (outer, rows, width) and ``source`` (outer, count, width), with any strides and no
     empty dimension. Sums are in float32, or float64 for float64, and are rounded once. What goes to
     row ``skip`` is dropped. An index out of range is dropped too, and fails a device-side assert.
     With ``overwrite``, ``dest`` is taken for zeros and never read, and every row is written once.
+    Returns the launches, for a caller that wants to repeat them.
     """
     layout = _layout(dest, source)
     if layout[1] > MAX_SORTED:
@@ -60,16 +61,36 @@ def scatter_add_(
             dest.zero_() if overwrite else dest, indices, bounds, source,
             alpha=alpha, wrap_negative=wrap_negative, skip=skip,
         )  # fmt: skip
-        return
+        return None
     gpu = launch_device(dest)
+    tuning = ScatterGpuTuning.on(gpu)
     naming = tuple([(index.dtype, index.stride()) for index in indices]), tuple(bounds)
     prepared = _prepare(
         layout, naming, wrap_negative, skip, overwrite, dest.device, gpu,
-        plan or ScatterGpuTuning.on(gpu),
+        plan or tuning,
     )  # fmt: skip
-    valid = dest.new_empty((), dtype=torch.int32)
-    prepared(dest, source, tuple(indices), valid, float(alpha))
-    torch._assert_async(valid, "lanewise: index out of range")
+    launches = Launches(prepared, float(alpha), gpu, tuning, dest.device)
+    launches(dest, source, tuple(indices))
+    return launches
+
+
+class Launches(NamedTuple):
+    """Of one scatter. They take any tensors with the same layouts in memory, however shaped."""
+
+    prepared: "Launcher | _SortedScatter"
+    alpha: float
+    gpu: Device
+    tuning: ScatterGpuTuning
+    device: torch.device
+
+    def are_current(self) -> bool:
+        """False once the device's profile has changed."""
+        return ScatterGpuTuning.on(self.gpu) is self.tuning
+
+    def __call__(self, dest: Tensor, source: Tensor, indices: tuple[Tensor, ...]) -> None:
+        valid = torch.empty((), dtype=torch.int32, device=self.device)
+        self.prepared(dest, source, indices, valid, self.alpha)
+        torch._assert_async(valid, "lanewise: index out of range")
 
 
 def describe_problem(dest: Tensor, source: Tensor, overwrite: bool = False) -> Problem:
@@ -210,15 +231,15 @@ class _SortedScatter:
     def __call__(
         self, dest: Tensor, source: Tensor, indices: tuple[Tensor, ...], valid: Tensor, alpha: float
     ) -> None:
-        keys = dest.new_empty(self._count, dtype=self._key_dtype)
+        keys = torch.empty(self._count, dtype=self._key_dtype, device=self._device)
         self._make_keys(keys, indices)
         # Stability fixes the order of the additions, and keeps each run's reads ascending.
         keys, order = torch.sort(keys, stable=True)
         first_pass_only: tuple[Tensor | None, ...] = order.view(torch.int32), valid
         for launchers, slots, elements in self._passes:
             if slots:
-                partials = dest.new_empty(elements, dtype=self._sum_dtype)
-                partial_rows = dest.new_empty(slots, dtype=self._offset_dtype)
+                partials = torch.empty(elements, dtype=self._sum_dtype, device=self._device)
+                partial_rows = torch.empty(slots, dtype=self._offset_dtype, device=self._device)
             for launcher in launchers:
                 launcher(dest, source, keys, *first_pass_only, partials, partial_rows, alpha)
             source, keys, first_pass_only = partials, partial_rows, (None, None)

@@ -111,7 +111,7 @@ def nothing_intercepts(*arguments: Any) -> bool:
         elif kind is list:
             if not nothing_intercepts(*argument):
                 return False
-        elif isinstance(argument, Tensor):
+        elif kind is not int and isinstance(argument, Tensor):
             return False
     return not bits & ~_ORDINARY
 

@@ -25,19 +25,20 @@ def may_overlap(one: Tensor, other: Tensor) -> bool:
     """Whether the address ranges of two tensors meet."""
     start, other_start = address(one), address(other)
     if start > other_start:
-        return start < other_start + _span_bytes(other)
-    return other_start < start + _span_bytes(one)
+        return start < other_start + span_bytes(other)
+    return other_start < start + span_bytes(one)
 
 
 def torch_refuses_overlap(one: Tensor, other: Tensor) -> bool:
     """Of two tensors that may overlap, torch only judges those without gaps or repeats."""
     return one is other or all(
-        _span_bytes(tensor) == tensor.nbytes and not overlaps_itself(tensor)
+        span_bytes(tensor) == tensor.nbytes and not overlaps_itself(tensor)
         for tensor in (one, other)
     )
 
 
-def _span_bytes(tensor: Tensor) -> int:
+def span_bytes(tensor: Tensor) -> int:
+    """From the first element to the end of the last."""
     if tensor.is_contiguous():
         return tensor.nbytes
     steps = zip(tensor.shape, tensor.stride(), strict=True)
@@ -47,33 +48,35 @@ def _span_bytes(tensor: Tensor) -> int:
 def require_storage(operation: str, *tensors: Tensor | None) -> None:
     """FSDP and offloaders free a tensor's storage and keep its shape."""
     for tensor in tensors:
-        if tensor is None or not tensor.numel():
+        if tensor is None:
             continue
-        needed = tensor.storage_offset() * tensor.itemsize + _span_bytes(tensor)
-        if (held := tensor.untyped_storage().nbytes()) < needed:
+        needed = tensor.nbytes if tensor.is_contiguous() else span_bytes(tensor)
+        if offset := tensor.storage_offset():
+            needed += offset * tensor.itemsize
+        if (held := tensor.untyped_storage().nbytes()) < needed and tensor.numel():
             raise RuntimeError(
                 f"{operation}: the storage of a tensor of shape {tuple(tensor.shape)} was freed "
                 f"or shrunk: it holds {held} bytes of the {needed} that the tensor covers"
             )
 
 
-def snapshot(tensor: Tensor, backend: Backend) -> Tensor:
+def snapshot(tensor: Tensor, backend: Backend, plain: bool) -> Tensor:
     """The tensor as it is now, for a backward that must not see what is written to it later.
 
     Autograd's version check cannot stand in: checkpointing, offloading and ``.data`` get past it.
+    ``plain`` says that nothing intercepts the call, and that there are no tangents.
     """
-    if backend == "cpu" and _can_copy_on_write(tensor):
+    if plain and backend == "cpu" and _can_copy_on_write(tensor):
         lazy: Tensor = _compat.lazy_clone(tensor)
         return lazy
     # Copy on write is unsafe on a GPU. It moves the memory of a tensor that a captured graph may
     # still write to, copies outside the current stream, and makes `record_stream` do nothing.
-    return as_private(tensor.clone())
+    return as_private(tensor.clone()) if plain else tensor.clone()
 
 
 def as_private(copy: Tensor) -> Tensor:
     """Mark a copy that only one node of the graph will save."""
-    if _compat.nothing_intercepts(copy) and not _compat.forward_ad_active():
-        setattr(copy, _PRIVATE, True)
+    setattr(copy, _PRIVATE, True)
     return copy
 
 
@@ -89,7 +92,7 @@ def may_overwrite(saved: Tensor) -> bool:
 
 
 def _can_copy_on_write(tensor: Tensor) -> bool:
-    if not (_compat.lazy_clone and READS_WITHOUT_COPYING and _compat.nothing_intercepts(tensor)):
+    if not (_compat.lazy_clone and READS_WITHOUT_COPYING):
         return False
     storage = tensor.untyped_storage()
     # NumPy and other processes would write behind torch's back. And a write anywhere copies the

@@ -24,9 +24,9 @@ class Rules(torch.autograd.Function):
     """An operator's derivatives. ``forward(ctx, run, *args)`` calls ``run`` and saves its needs."""
 
     @classmethod
-    def record(cls, run: Callable[..., Any], *args: Any) -> Any:
+    def record(cls, *args: Any) -> Any:
         """``apply`` for the current level only, without its slow wrapper for ``torch.func``."""
-        return super(torch.autograd.Function, cls).apply(run, *args)  # type: ignore[misc]
+        return super(torch.autograd.Function, cls).apply(*args)  # type: ignore[misc]
 
     @staticmethod
     def for_outer_tangents() -> Any:
@@ -75,10 +75,6 @@ class Operator:
     def __call__(self, *args: Any) -> Any:
         if torch.compiler.is_dynamo_compiling() or not _compat.nothing_intercepts(*args):
             return self.op(*args[: self._positional], **self._by_keyword(args))
-        return self.directly(*args)
-
-    def directly(self, *args: Any) -> Any:
-        """For a caller that knows that nothing intercepts the call."""
         if self.rules and needs_derivative(*args):
             return self.rules.record(self.kernel, *args)
         return self.kernel(*args)

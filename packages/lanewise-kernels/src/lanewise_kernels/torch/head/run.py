@@ -14,7 +14,7 @@ from lanewise_kernels.loss.kinds import Loss
 from lanewise_kernels.loss.tensors import MEAN, NONE, SUM, Options, empty_outputs, wide_dtype
 from lanewise_kernels.torch import _backends, _compat
 from lanewise_kernels.torch._memory import require_storage
-from lanewise_kernels.torch.loss.run import implementation_for
+from lanewise_kernels.torch.loss.run import backend_of, kernels_of
 
 OPERATION = "linear_cross_entropy"
 
@@ -76,7 +76,8 @@ class _Chunks:
     def __init__(self, head: Head) -> None:
         self.head, self.results = head, empty_results(head)
         self.wide = wide_dtype(head.product_dtype)
-        backend, self.kernels = implementation_for(head.input)
+        backend = backend_of(head.input)
+        self.kernels = kernels_of(backend)
         # Most CPUs multiply half precision more slowly than float32, and none into float32.
         self.dtype = self.wide if backend == "cpu" else head.product_dtype
         self.matrix = head.linear_weight.to(self.dtype)

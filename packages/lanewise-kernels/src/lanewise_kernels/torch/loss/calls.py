@@ -1,7 +1,7 @@
 """Decide whether a loss is ours, and call its operator. The functions and overrides share this."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import cast
 
 import numpy as np
@@ -14,11 +14,13 @@ from lanewise_kernels.devices import describe, host_cpu
 from lanewise_kernels.loss import routing
 from lanewise_kernels.loss.plan import LossCpuTuning, LossGpuTuning
 from lanewise_kernels.loss.tensors import Options
+from lanewise_kernels.routing import Backend
 from lanewise_kernels.torch import _backends, _compat
 from lanewise_kernels.torch._memory import as_private, require_storage, snapshot
 from lanewise_kernels.torch._operator import REFUSED, SUBCLASS
+from lanewise_kernels.torch.loss import repeats, run
+from lanewise_kernels.torch.loss.eager import Checked, LanewiseEagerLoss
 from lanewise_kernels.torch.loss.operators import FORWARD
-from lanewise_kernels.torch.loss.run import well_formed
 
 _INTEGERS = (int, torch.SymInt, np.integer)
 _HOST = host_cpu()
@@ -66,7 +68,9 @@ def why_unfit(options: Options, input: Tensor, target: Tensor, weight: Tensor | 
         return "there is no kernel for this device"
     if target.is_floating_point():
         return "the targets are class probabilities"
-    if not well_formed(input, target, weight) or (target.dtype == torch.uint8 and input.dim() > 2):
+    if not run.well_formed(input, target, weight) or (
+        target.dtype == torch.uint8 and input.dim() > 2
+    ):
         return REFUSED
     if not isinstance(options.ignore_index, _INTEGERS) or not 0 <= options.smoothing <= 1:
         return REFUSED
@@ -86,32 +90,51 @@ def _why_unfit_weight(weight: Tensor, input: Tensor) -> str | None:
 
 
 def compute(
-    options: Options, input: Tensor, target: Tensor, weight: Tensor | None, like_stock: bool = False
+    options: Options,
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    like_stock: bool = False,
+    key: Hashable | None = None,
 ) -> Tensor:
-    """The loss, for arguments that fit. ``like_stock`` asks for stock's contiguous gradient."""
-    operator = FORWARD[options.loss]
-    rest = target, weight, *options[1:], _under_autocast(input)
-    if torch.compiler.is_dynamo_compiling():
-        loss = operator(input, *rest)[0]
-    elif _compat.nothing_intercepts(input, target, weight):
-        if input.requires_grad and torch.is_grad_enabled():
-            require_storage(options.loss.value, input)
-            input = _kept_for_backward(options, input, like_stock)
-        loss = operator.directly(input, *rest)[0]
-    else:
-        # Under a transform `requires_grad` tells too little. A graph has no writes in place.
-        may_need_gradient = input.requires_grad or _compat.transforms_active()
-        if may_need_gradient and torch.is_grad_enabled() and not _compat.is_recording(input):
-            input = _kept_for_backward(options, input, like_stock)
-        loss = operator(input, *rest)[0]
-    return cast(Tensor, loss)
+    """The loss, for arguments that fit. ``like_stock`` asks for stock's contiguous gradient.
+
+    ``key`` is the call's ``repeats.signature``.
+    """
+    widen, compiling = _under_autocast(input), torch.compiler.is_dynamo_compiling()
+    if (
+        not compiling
+        and _compat.nothing_intercepts(input, target, weight)
+        and not _compat.forward_ad_active()
+    ):
+        require_storage(options.loss.value, input, target, weight)
+        backend = run.backend_of(input)
+        if not (input.requires_grad and torch.is_grad_enabled()):
+            return run.forward_on(backend, options, input, target, weight, widen).loss
+        input = _kept_for_backward(options, input, backend, like_stock, plain=True)
+        loss: Tensor = LanewiseEagerLoss.record(
+            Checked(backend, options, widen), input, target, weight
+        )
+        if key is not None:
+            repeats.remember(key, options, input, target, loss)
+        return loss
+    # Under a transform `requires_grad` tells too little. A graph has no writes in place.
+    if (
+        not compiling
+        and torch.is_grad_enabled()
+        and not _compat.is_recording(input)
+        and (input.requires_grad or _compat.transforms_active())
+    ):
+        input = _kept_for_backward(options, input, "stock", like_stock, plain=False)
+    return cast(Tensor, FORWARD[options.loss](input, target, weight, *options[1:], widen)[0])
 
 
-def _kept_for_backward(options: Options, input: Tensor, like_stock: bool) -> Tensor:
+def _kept_for_backward(
+    options: Options, input: Tensor, backend: Backend, like_stock: bool, plain: bool
+) -> Tensor:
     if like_stock and not input.is_contiguous():
-        return as_private(input.contiguous())
-    # NLL's backward reads no scores.
-    return snapshot(input, _backends.place_of(input).backend) if options.softmax else input
+        return as_private(input.contiguous()) if plain else input.contiguous()
+    return snapshot(input, backend, plain) if options.softmax else input  # NLL reads no scores.
 
 
 def _under_autocast(input: Tensor) -> bool:

@@ -11,6 +11,7 @@ from lanewise_kernels.loss.cpu import out_of_bounds
 from lanewise_kernels.loss.tensors import REDUCTIONS, Loss, Options
 from lanewise_kernels.torch._operator import REFUSED, leaves_python, scripted_as, widened
 from lanewise_kernels.torch._report import count_stock
+from lanewise_kernels.torch.loss import repeats
 from lanewise_kernels.torch.loss.calls import compute, why_too_small, why_unfit
 from lanewise_kernels.torch.loss.derivatives import class_dim
 
@@ -138,11 +139,15 @@ def _loss(
     why: str | None = REFUSED
     if isinstance(input, Tensor) and isinstance(reduction, str) and reduction in REDUCTIONS:
         options, why = Options(loss, REDUCTIONS[reduction], ignore_index, smoothing), None
+        plain = weight is None and type(ignore_index) is int and type(smoothing) is float
+        key = repeats.signature(options, input, target, explicit=True) if plain else None
+        if key is not None and (repeated := repeats.repeat(key, input, target)) is not None:
+            return repeated
         # A compiled graph does not choose by size, which would recompile it for each side.
         if not (torch.compiler.is_compiling() or input.is_nested):
             why = why_too_small(options, input, input.shape, weight is not None, explicit=True)
         if not (why := why or why_unfit(options, input, target, weight)):
-            return compute(options, input, target, weight)
+            return compute(options, input, target, weight, key=key)
     count_stock(loss.value, input, why or REFUSED)
     try:
         if loss is Loss.NLL:

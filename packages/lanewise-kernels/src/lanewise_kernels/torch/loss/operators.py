@@ -29,7 +29,7 @@ from lanewise_kernels.torch.loss import derivatives, run
 _WEIGHT_IS_CONSTANT = "the loss is not differentiable with respect to 'weight'"
 
 
-class _Saved(NamedTuple):
+class Saved(NamedTuple):
     """The inputs and by-products of a forward."""
 
     options: Options
@@ -91,7 +91,7 @@ def _rules_of_forward(loss: Loss) -> type[Rules]:
                 raise RuntimeError(_WEIGHT_IS_CONSTANT)
             gradient = None
             if upstreams[0] is not None:
-                gradient = _Saved(ctx.options, *ctx.saved_tensors).gradient(upstreams[0])
+                gradient = Saved(ctx.options, *ctx.saved_tensors).gradient(upstreams[0])
             return None, gradient, *[None] * 6
 
         @staticmethod
@@ -100,7 +100,7 @@ def _rules_of_forward(loss: Loss) -> type[Rules]:
             if weight_direction is not None:
                 raise RuntimeError(_WEIGHT_IS_CONSTANT)
             with Rules.for_outer_tangents():
-                tangent = _Saved(ctx.options, *_primals(ctx)).tangent(direction)
+                tangent = Saved(ctx.options, *_primals(ctx)).tangent(direction)
                 return tangent.to(ctx.loss_dtype), None, None
 
     return LanewiseLoss
@@ -120,7 +120,7 @@ def _rules_of_backward(loss: Loss) -> type[Rules]:
         @untraced
         def backward(ctx: Any, *directions: Any) -> Any:
             upstream, *tensors = ctx.saved_tensors
-            saved, (direction,) = _Saved(ctx.options, *tensors), directions
+            saved, (direction,) = Saved(ctx.options, *tensors), directions
             for_upstream = for_input = None
             if direction is not None and ctx.needs_input_grad[1]:
                 for_upstream = saved.tangent(direction)
@@ -133,7 +133,7 @@ def _rules_of_backward(loss: Loss) -> type[Rules]:
             _, upstream_direction, direction, *_ = tangents
             with Rules.for_outer_tangents():
                 upstream, *tensors = _primals(ctx)
-                saved = _Saved(ctx.options, *tensors)
+                saved = Saved(ctx.options, *tensors)
                 change = torch.zeros_like(saved.input)
                 if upstream_direction is not None:
                     change = change + saved.gradient(upstream_direction)
@@ -179,7 +179,7 @@ def _batch_backward(loss: Loss, size: int, dims: Any, *args: Any) -> Any:
         upstream = derivatives.averaged(upstream, total_weight, options).to(statistics.dtype)
         upstream = upstream.view(size, *[1] * (target.dim() - 1)).expand_as(target)
     last = min(target.dim() - 1, 1)
-    folded = _Saved(
+    folded = Saved(
         options._replace(reduction=NONE),
         input.flatten(0, last),
         target.flatten(0, last),

@@ -17,6 +17,7 @@ from lanewise_kernels.torch._overrides import (
     passed_on_by_compiler,
 )
 from lanewise_kernels.torch.head import overrides as head_overrides
+from lanewise_kernels.torch.loss import repeats
 from lanewise_kernels.torch.loss.calls import compute, why_too_small, why_unfit
 
 aten = torch.ops.aten
@@ -49,9 +50,12 @@ def _loss(
     smoothing: float = 0.0,
 ) -> Any:
     options = Options(loss, reduction, ignore_index, smoothing)
+    key = repeats.signature(options, input, target, explicit=False) if weight is None else None
+    if key is not None and (repeated := repeats.repeat(key, input, target)) is not None:
+        return repeated
     why = _why_stock(options, input, target, weight)
     if why is None:
-        return compute(options, input, target, weight, like_stock=True)
+        return compute(options, input, target, weight, like_stock=True, key=key)
     if why == _UNSEEN:
         return NotImplemented
     if traced_for_inductor():

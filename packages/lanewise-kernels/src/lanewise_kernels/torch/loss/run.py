@@ -59,16 +59,26 @@ def forward(
 ) -> Outputs:
     """Compute and count the loss."""
     check(options, input, target, weight)
-    name = options.loss.value
-    require_storage(name, input, target, weight)
-    outputs = empty_outputs(input, target, options, widen)
-    backend, implementation = implementation_for(input)
+    require_storage(options.loss.value, input, target, weight)
+    return forward_on(backend_of(input), options, input, target, weight, widen)
+
+
+def forward_on(
+    backend: Backend,
+    options: Options,
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    widen: bool,
+) -> Outputs:
+    """The same for arguments that have been checked."""
+    name, outputs = options.loss.value, empty_outputs(input, target, options, widen)
     with _compat.profiled_as(f"lanewise::{name}"):
         if target.numel() == 0:
             outputs.loss.fill_(math.nan if options.reduction == MEAN else 0)
             outputs.total_weight.zero_()
         else:
-            implementation.forward(input, *_dense(input, target, weight), options, outputs)
+            kernels_of(backend).forward(input, *_dense(input, target, weight), options, outputs)
         if input.dim() == 1 and input.is_cuda and not options.smoothing:
             # For one unbatched row that is ignored, torch's mean is NaN on the CPU but 0 on a GPU.
             outputs.loss.masked_fill_(target.long() == options.ignore_index, 0)
@@ -96,30 +106,58 @@ def backward(
     ):
         raise ValueError(f"{name}: the arguments are not those of a forward")
     require_storage(name, input if options.softmax else None, upstream, target, weight)
-    backend, implementation = implementation_for(input)
+    return backward_on(
+        backend_of(input),
+        options,
+        upstream,
+        input,
+        target,
+        weight,
+        total_weight,
+        statistics.contiguous(),
+    )
+
+
+def backward_on(
+    backend: Backend,
+    options: Options,
+    upstream: Tensor,
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    total_weight: Tensor,
+    statistics: Tensor,
+) -> Tensor:
+    """The same for arguments that have been checked."""
     # A GPU's snapshot of the logits is a real copy, so it must become the gradient to cost nothing.
-    reuse = backend == "triton" and input.is_contiguous() and may_overwrite(input)
+    reuse = backend == "triton" and may_overwrite(input) and input.is_contiguous()
     gradient = input.detach() if reuse else empty_gradient(input)
     if target.numel():
-        with _compat.profiled_as(f"lanewise::{name}"):
-            implementation.backward(
-                upstream.to(input.device),  # Autograd lets a scalar gradient stay on the CPU.
+        with _compat.profiled_as(f"lanewise::{options.loss.value}_backward"):
+            kernels_of(backend).backward(
+                # Autograd lets a scalar gradient stay on the CPU.
+                upstream if upstream.is_cpu == input.is_cpu else upstream.to(input.device),
                 input,
                 *_dense(input, target, weight),
                 total_weight,
-                statistics.contiguous(),
+                statistics,
                 options,
                 gradient,
             )
     return gradient
 
 
-def implementation_for(input: Tensor) -> tuple[Backend, ModuleType]:
-    """The backend, and its module with ``forward`` and ``backward``."""
+def backend_of(input: Tensor) -> Backend:
+    """Never stock."""
     backend, why = _backends.place_of(input)
     if backend == "stock":
         raise RuntimeError(f"Lanewise's loss operators cannot run here: {why}")
-    return backend, cpu if backend == "cpu" else _backends.gpu_launcher("loss")
+    return backend
+
+
+def kernels_of(backend: Backend) -> ModuleType:
+    """The module with its ``forward`` and ``backward``."""
+    return cpu if backend == "cpu" else _backends.gpu_launcher("loss")
 
 
 def _dense(input: Tensor, target: Tensor, weight: Tensor | None) -> tuple[Tensor, Tensor | None]:

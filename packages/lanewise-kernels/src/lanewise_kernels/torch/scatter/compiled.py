@@ -13,8 +13,12 @@ from lanewise_kernels.torch._graphs import Rewriter, assumed_shape, value
 from lanewise_kernels.torch._operator import Operator
 from lanewise_kernels.torch._overrides import passed_on_by_compiler
 from lanewise_kernels.torch._report import count
-from lanewise_kernels.torch.scatter.forms import from_embedding, from_index_put, selection
-from lanewise_kernels.torch.scatter.overrides import NOT_EXPANDED, SCALED_BY_FREQUENCY
+from lanewise_kernels.torch.scatter.forms import from_index_put, selection
+from lanewise_kernels.torch.scatter.overrides import (
+    NOT_EXPANDED,
+    SCALED_BY_FREQUENCY,
+    embedding_gradient,
+)
 from lanewise_kernels.torch.scatter.run import serve, tuning_on, why_stock
 
 __all__ = ["DECOMPOSITIONS", "rewrite", "tuning_on"]
@@ -53,10 +57,9 @@ def _add(
 
 
 def _embedding_gradient(grad: Tensor, indices: Tensor, rows: int, padding_row: int) -> Tensor:
-    scatter = from_embedding(grad, indices, rows, padding_row)
-    if scatter and not serve("embedding", scatter.dest, scatter, (indices, grad)):
-        return scatter.dest
-    table: Tensor = aten.embedding_dense_backward(grad, indices, rows, padding_row, False)
+    table, why = embedding_gradient(grad, indices, rows, padding_row)
+    if why:
+        table = aten.embedding_dense_backward(grad, indices, rows, padding_row, False)
     return table
 
 

@@ -95,14 +95,15 @@ def from_index_put(
     return None if 0 in shape else Scatter(dest, first, entries, dims, source, wrap_negative=True)
 
 
-def from_embedding(grad: Tensor, indices: Tensor, rows: int, padding_row: int) -> Scatter | None:
-    """The gradient of a table with this many rows. The destination is new."""
-    if grad.dim() == 0 or grad.shape[:-1] != indices.shape or grad.numel() == 0 or rows < 0:
+def from_embedding(
+    table: Tensor, grad: Tensor, indices: Tensor, padding_row: int
+) -> Scatter | None:
+    """``table`` is fresh memory for an embedding's gradient."""
+    if grad.shape[:-1] != indices.shape or grad.numel() == 0:
         return None
     if indices.dtype not in _INTEGERS or not _alike(grad, indices, grad):
         return None
-    table = grad.new_empty((rows, grad.shape[-1]))
-    skip = padding_row if 0 <= padding_row < rows else None
+    skip = padding_row if 0 <= padding_row < len(table) else None
     return Scatter(table, 0, (indices,), (0,), grad, skip=skip, overwrite=True)
 
 

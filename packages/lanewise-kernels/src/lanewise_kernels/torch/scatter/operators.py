@@ -1,6 +1,7 @@
 """``torch.ops.lanewise.index_add``, ``index_put`` and their in-place forms."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,26 +11,33 @@ from torch.autograd.graph import increment_version
 from lanewise_kernels.torch._compat import untraced
 from lanewise_kernels.torch._operator import Operator, Rules, with_batch_at
 from lanewise_kernels.torch._report import count
+from lanewise_kernels.torch.scatter import repeats
 from lanewise_kernels.torch.scatter.forms import Scatter, from_index_add, from_index_put
-from lanewise_kernels.torch.scatter.run import check_indices, fresh_copy, serve
+from lanewise_kernels.torch.scatter.run import check_indices, fresh_copy
 
 Indices = Sequence[Tensor | None]
 aten = torch.ops.aten
 
 
 def _index_add_(input: Tensor, dim: int, index: Tensor, source: Tensor, alpha: float = 1) -> None:
-    scatter = from_index_add(input, dim, index, source, alpha)
-    if why := serve("index_add", input, scatter, (index, source)):
-        _before_stock("index_add", scatter, source, why)
+    form = partial(from_index_add, input, dim, index, source, alpha)
+    if why := repeats.add("index_add", input, (index, source), form, (dim, alpha)):
+        _before_stock("index_add", form(), source, why)
         input.index_add_(dim, index, source, alpha=alpha)
     else:
         increment_version(input)
 
 
+def accumulate_(operation: str, dest: Tensor, indices: Indices, values: Tensor) -> str | None:
+    """``dest[indices] += values``, or the reason why stock must do it."""
+    form, slices = partial(from_index_put, dest, indices, values), [i is None for i in indices]
+    return repeats.add(operation, dest, (*indices, values), form, tuple(slices))
+
+
 def _index_put_(input: Tensor, indices: Indices, values: Tensor, accumulate: bool = False) -> None:
-    scatter = from_index_put(input, indices, values) if accumulate or input.is_cpu else None
-    why = serve("index_put", input, scatter, (*indices, values)) if accumulate else "nothing to sum"
+    why = accumulate_("index_put", input, indices, values) if accumulate else "nothing to sum"
     if why:
+        scatter = from_index_put(input, indices, values) if input.is_cpu else None
         _before_stock("index_put", scatter, values, why)
         # The method refuses None, but it turns torch's warnings into Python's.
         has_slices = any(index is None for index in indices)

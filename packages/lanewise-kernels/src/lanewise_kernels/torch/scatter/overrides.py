@@ -4,6 +4,7 @@ A handler sees every call of its operator, so it first checks, cheaply, whether 
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,15 +13,16 @@ from torch import Tensor
 from lanewise_kernels.torch import _compat
 from lanewise_kernels.torch._operator import REFUSED
 from lanewise_kernels.torch._overrides import Override, passed_on
+from lanewise_kernels.torch.scatter import repeats
 from lanewise_kernels.torch.scatter.forms import (
     Scatter,
     from_embedding,
     from_index_add,
-    from_index_put,
     from_scatter_add,
     selection,
 )
-from lanewise_kernels.torch.scatter.run import fresh_copy, serve, why_stock
+from lanewise_kernels.torch.scatter.operators import accumulate_
+from lanewise_kernels.torch.scatter.run import fresh_copy, why_stock
 
 NOT_EXPANDED = "the index is not expanded along every other dimension"
 SCALED_BY_FREQUENCY = "the gradient is scaled by frequency"
@@ -38,9 +40,9 @@ def _index_put_impl_(
     if not accumulate:
         return NotImplemented  # Plain `a[i] = v` is none of our business, and is not counted.
     entries, width = selection(dest.shape, [i if i is None else i.shape for i in indices])
-    why = why_stock("index_put", dest, entries, max(values.numel(), entries * width)) or serve(
-        "index_put", dest, from_index_put(dest, indices, values), (*indices, values)
-    )
+    why = why_stock(
+        "index_put", dest, entries, max(values.numel(), entries * width)
+    ) or accumulate_("index_put", dest, indices, values)
     return passed_on("index_put", values, why) if why else dest
 
 
@@ -55,8 +57,9 @@ def _adding(
         return why_stock(operation, dest, entries, source.numel())
 
     def add(dest: Tensor, dim: int, index: Tensor, source: Tensor, **alpha: float) -> str | None:
-        scatter = form(dest, dim, index, source, **alpha)
-        return serve(operation, dest, scatter, (index, source)) if scatter else malformed
+        scatter = partial(form, dest, dim, index, source, **alpha)
+        why = repeats.add(operation, dest, (index, source), scatter, (dim, *alpha.values()))
+        return malformed if why is REFUSED else why
 
     def in_place(dest: Tensor, dim: int, index: Tensor, source: Tensor, **alpha: float) -> Any:
         why = judge(dest, dim, source) or add(dest, dim, index, source, **alpha)
@@ -84,11 +87,19 @@ def _embedding_dense_backward(
         return passed_on("embedding", grad, SCALED_BY_FREQUENCY)
     if why := why_stock("embedding", grad, indices.numel(), grad.numel()):
         return passed_on("embedding", grad, why)
-    scatter = from_embedding(grad, indices, rows, padding_row)
-    if scatter is None:
+    if grad.dim() == 0 or rows < 0:
         return passed_on("embedding", grad, REFUSED)
-    why = serve("embedding", scatter.dest, scatter, (indices, grad))
-    return passed_on("embedding", grad, why) if why else scatter.dest
+    table, why = embedding_gradient(grad, indices, rows, padding_row)
+    return passed_on("embedding", grad, why) if why else table
+
+
+def embedding_gradient(
+    grad: Tensor, indices: Tensor, rows: int, padding_row: int
+) -> tuple[Tensor, str | None]:
+    """The table, which is not written if there is a reason why stock must make it."""
+    table = torch.empty((rows, grad.shape[-1]), dtype=grad.dtype, device=grad.device)
+    form = partial(from_embedding, table, grad, indices, padding_row)
+    return table, repeats.add("embedding", table, (indices, grad), form, padding_row)
 
 
 OVERRIDES = (

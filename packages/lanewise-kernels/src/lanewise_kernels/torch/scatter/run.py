@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -65,12 +65,17 @@ def fresh_copy(operation: str, tensor: Tensor, memory_format: torch.memory_forma
 
 
 def serve(
-    operation: str, dest: Tensor, scatter: Scatter | None, inputs: Sequence[Tensor | None]
+    operation: str,
+    dest: Tensor,
+    scatter: Scatter | None,
+    inputs: Sequence[Tensor | None],
+    launched: Callable[[tuple[Any, ...]], object] | None = None,
 ) -> str | None:
     """Do the scatter and count it. Or write nothing, and return the reason why stock must.
 
     ``dest`` and ``inputs`` are the caller's own tensors, with the values last. Stock refuses, or
-    warns about, the ways of sharing memory that are left to it.
+    warns about, the ways of sharing memory that are left to it. ``launched`` is given a
+    GPU's launches, then the destination, the indices and the source as they saw them.
     """
     backend, why = _backends.place_of(dest)
     if backend == "stock":
@@ -94,12 +99,12 @@ def serve(
             message = "indexing with dtype torch.uint8 is now deprecated: use torch.bool"
             warnings.warn(message, stacklevel=2)
     with _compat.profiled_as(f"lanewise::{operation}"):
-        _run(scatter, backend)
+        _run(scatter, backend, launched)
     count(operation, backend, scatter.source)
     return None
 
 
-def _run(scatter: Scatter, backend: Backend) -> None:
+def _run(scatter: Scatter, backend: Backend, launched: Any) -> None:
     dest, bounds, entries = scatter.dest, scatter.bounds, scatter.indices[0].numel()
     outer, rows = math.prod(dest.shape[: scatter.outer_dims]), math.prod(bounds)
     width = dest.numel() // (outer * rows)
@@ -120,7 +125,11 @@ def _run(scatter: Scatter, backend: Backend) -> None:
             raise IndexOutOfRangeError(*error.args) from None
     else:
         gpu = _backends.gpu_launcher("scatter")
-        gpu.scatter_add_(target, indices, bounds, source, overwrite=scatter.overwrite, **options)
+        launches = gpu.scatter_add_(
+            target, indices, bounds, source, overwrite=scatter.overwrite, **options
+        )
+        if launches and launched:
+            launched((launches, target, *indices, source))
     if target.data_ptr() != dest.data_ptr():
         _copy_back(target.view(dest.shape), scatter)
 

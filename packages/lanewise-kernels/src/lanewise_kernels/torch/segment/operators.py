@@ -62,7 +62,7 @@ class _Saved:
         if self.tally == "first":
             entries = torch.arange(self.keys.shape[0], device=self.keys.device).unsqueeze(1)
             first: Tensor = self.tallies.index_select(0, self.keys)
-            return first == entries
+            return torch.eq(first, entries)
         messages = _weighted(self.gathered(self.values), self.weight).to(self.values.dtype)
         extremes: Tensor = self.result.index_select(0, self.keys)
         return torch.eq(messages, extremes)
