@@ -13,13 +13,15 @@ from lanewise_kernels.profiles import NEVER
 
 ALLOWED_SLOWDOWN = 1.1
 
-# Microseconds. Ours are the budgets that the host-time benchmarks hold us to, launches included.
-OUR_SCATTER_HOST = 65.0
-OUR_LOSS_HOST = 160.0
-STOCK_SCATTER_HOST = 6.0
-STOCK_LOSS_HOST = 50.0
+# Microseconds on the host, without HIP's share of a launch. Ours are the simulated benchmarks'
+# ratios to stock's smallest loss, taken at 65 microseconds.
+OUR_SMALL_SCATTER_HOST = 40.0
+OUR_SORTING_SCATTER_HOST = 95.0
+OUR_LOSS_HOST = 220.0
+STOCK_OPERATOR_HOST = 6.0
+STOCK_LOSS_HOST = 65.0
 # Assumed.
-STOCK_HOST_PER_LAUNCH = 5.0
+HOST_PER_LAUNCH = 3.0
 DEVICE_PER_LAUNCH = 2.0
 MEMORY_LATENCY = 0.5
 # An MI300X's peak. Slower memory would only lower the thresholds.
@@ -44,7 +46,8 @@ class Cost(NamedTuple):
     @property
     def microseconds(self) -> float:
         moving = self.bytes_moved / BYTES_PER_MICROSECOND + self.waits * MEMORY_LATENCY
-        return max(self.host, self.launches * DEVICE_PER_LAUNCH + moving)
+        host = self.host + self.launches * HOST_PER_LAUNCH
+        return max(host, self.launches * DEVICE_PER_LAUNCH + moving)
 
 
 Race = Callable[[int], tuple[Cost, Cost]]
@@ -64,7 +67,7 @@ def break_even(race: Race) -> int:
 
 def index_put(elements: int) -> tuple[Cost, Cost]:
     """At every size, stock makes about ten launches to prepare its indices, sorts, and sums."""
-    return _our_scatter(elements), _stock_scatter(11 + _SORT_LAUNCHES, 12 * elements)
+    return _our_scatter(elements), _stock_scatter(11, 12 * elements, sorts=True)
 
 
 def index_add(elements: int) -> tuple[Cost, Cost]:
@@ -74,8 +77,8 @@ def index_add(elements: int) -> tuple[Cost, Cost]:
 
 def embedding(indices: int) -> tuple[Cost, Cost]:
     """Stock fills the table and makes one launch, or sorts and sums in two stages."""
-    launches = 2 if indices <= _STOCK_EMBEDDING_SORTS_ABOVE else 12 + _SORT_LAUNCHES
-    return _our_scatter(indices * _WIDTH), _stock_scatter(launches, 12 * indices * _WIDTH)
+    sorts, elements = indices > _STOCK_EMBEDDING_SORTS_ABOVE, indices * _WIDTH
+    return _our_scatter(elements), _stock_scatter(12 if sorts else 2, 12 * elements, sorts)
 
 
 def nll_loss(rows: int) -> tuple[Cost, Cost]:
@@ -92,15 +95,14 @@ def cross_entropy(logits: int) -> tuple[Cost, Cost]:
 def _our_scatter(elements: int) -> Cost:
     entries = elements // _WIDTH
     if entries <= _WE_SORT_ABOVE:
-        return Cost(OUR_SCATTER_HOST, 1, 12 * elements)
-    host = OUR_SCATTER_HOST + _SORT_LAUNCHES * STOCK_HOST_PER_LAUNCH
-    return Cost(host, 4 + _SORT_LAUNCHES, 12 * elements)
+        return Cost(OUR_SMALL_SCATTER_HOST, 2, 12 * elements)
+    return Cost(OUR_SORTING_SCATTER_HOST, 4 + _SORT_LAUNCHES, 12 * elements)
 
 
-def _stock_scatter(launches: int, bytes_moved: float) -> Cost:
-    return Cost(STOCK_SCATTER_HOST + launches * STOCK_HOST_PER_LAUNCH, launches, bytes_moved)
+def _stock_scatter(operators: int, bytes_moved: float, sorts: bool = False) -> Cost:
+    host = (operators + sorts) * STOCK_OPERATOR_HOST
+    return Cost(host, operators + sorts * _SORT_LAUNCHES, bytes_moved)
 
 
 def _stock_loss(launches: int, bytes_moved: float, rows: float) -> Cost:
-    host = STOCK_LOSS_HOST + launches * STOCK_HOST_PER_LAUNCH
-    return Cost(host, launches, bytes_moved, waits=4 * rows / _STOCK_NLL_THREADS)
+    return Cost(STOCK_LOSS_HOST, launches, bytes_moved, waits=4 * rows / _STOCK_NLL_THREADS)

@@ -138,7 +138,16 @@ class Launches:
         """With the arguments of ``backward``, less the options."""
         target, _, total_weight, statistics, gradient = rest
         if scores.data_ptr() % ALIGNMENT or not target.is_contiguous():  # A hook has moved them.
-            backward(upstream, scores, target.contiguous(), *rest[1:4], self._options, gradient)
+            backward(
+                upstream,
+                scores,
+                target.contiguous(),
+                None,
+                total_weight,
+                statistics,
+                self._options,
+                gradient,
+            )
             return
         self._backward(
             gradient, upstream.contiguous(), scores if self._softmax else gradient, target, None,
