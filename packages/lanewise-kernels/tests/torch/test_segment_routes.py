@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from kernel_testing import assert_rounded_once, counted
-from segment_testing import skewed_index, skip_without_triton_kernels, with_gradients
+from segment_testing import skewed_index, with_gradients
 from torch.testing import assert_close
 
 import lanewise_kernels.torch as lw
@@ -18,7 +18,6 @@ pytestmark = pytest.mark.filterwarnings("ignore:index_reduce")
 
 @pytest.mark.parametrize("name", ["scatter_reduce", "index_reduce"])
 def test_torchs_own_samples(backend, name):
-    skip_without_triton_kernels(backend)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         from torch.testing._internal.common_methods_invocations import op_db
@@ -99,7 +98,6 @@ def test_inductor_gets_our_kernels_and_other_graphs_do_not():
 @pytest.mark.parametrize("padding", [None, 1])
 @pytest.mark.parametrize("mode", ["sum", "weighted", "mean", "max"])
 def test_the_gradient_of_a_bag_is_rounded_once(backend, mode, padding):
-    skip_without_triton_kernels(backend)
     words = skewed_index(900, 7, backend.device)
     offsets = torch.arange(0, 900, 3, device=backend.device)
     offsets[5] = offsets[6]  # An empty bag.
