@@ -14,6 +14,7 @@ def _row(
     targets: Sequence[Target],
     function: str,
     headline: bool,
+    /,
     **options: object,
 ) -> Workload:
     module, _, attribute = function.partition(".")

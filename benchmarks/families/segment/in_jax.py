@@ -36,7 +36,7 @@ def jitted(problem: Problem) -> Contestant:
     arrays = [shared(tensor) for tensor in tensors]
 
     def call() -> Sequence[Array]:
-        ready: Sequence[Array] = jax.block_until_ready(results(*arrays))  # type: ignore[no-untyped-call]
+        ready: Sequence[Array] = jax.block_until_ready(results(*arrays))
         return ready
 
     def check() -> float:

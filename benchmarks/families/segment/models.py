@@ -57,7 +57,7 @@ class _Training:
         loss = F.cross_entropy(
             second(first(self._x, self._edges).relu(), self._edges), self._labels
         )
-        loss.backward()  # type: ignore[no-untyped-call]
+        loss.backward()
         self._optimizer.step()
 
 

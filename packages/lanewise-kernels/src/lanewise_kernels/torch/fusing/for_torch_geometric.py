@@ -85,7 +85,9 @@ class _Propagate:
         self.module, self.weight = module, weight
 
     def __call__(self, edge_index: Any, size: Any = None, **kwargs: Any) -> Any:
-        module, x = self.module, kwargs.get("x")
+        module = self.module
+        x: Any = kwargs.get("x")
+        senders: Any
         senders, receivers = x if isinstance(x, (tuple, list)) and len(x) == 2 else (x, None)
         sending = 0 if module.flow == "source_to_target" else 1
         weight = kwargs.get(self.weight) if self.weight else None
