@@ -77,7 +77,7 @@ class Measurement:
         """Lanewise's sample over the rival's, for each round that both ran."""
         other = self.find(rival)
         pairs = zip(self.ours.samples, other.samples if other else [], strict=False)
-        return [ours / theirs for ours, theirs in pairs if theirs > 0]
+        return [ours / theirs for ours, theirs in pairs if theirs > 0 and ours >= 0]
 
     def ratio(self, rival: str) -> float | None:
         """The median paired ratio."""
@@ -98,6 +98,8 @@ class Row:
     tags: list[str] = field(default_factory=list)
     targets: list[Target] = field(default_factory=list)
     full: bool = False
+    noisy: bool | None = None
+    """Whether other work was running. None leaves that to the record's environment."""
 
 
 @dataclass(frozen=True)
@@ -143,6 +145,11 @@ class Record:
     environment: Environment
     groups: list[GroupResult]
     dirty: bool = False
+
+    @property
+    def series(self) -> str:
+        """The machine with its environment. Only runs that share this are compared."""
+        return f"{self.machine}.{self.environment.digest}"
 
     def rows(self) -> Iterator[tuple[RowKey, Row]]:
         """The rows that were selected."""

@@ -10,7 +10,8 @@ from pathlib import Path
 from pydantic import TypeAdapter, ValidationError
 
 from benchmarks import ROOT
-from benchmarks.results import MACHINE_NAME, GroupResult, Record, UsageError
+from benchmarks.environment import noise_warning
+from benchmarks.results import MACHINE_NAME, GroupResult, Record, Row, RowKey, UsageError
 
 FORMAT = 1
 REFERENCE = ROOT / "benchmarks" / "reference.json"
@@ -18,6 +19,7 @@ UNCOMMITTED = "uncommitted.json"
 
 _RECORD = TypeAdapter(Record)
 _LARGEST_FILE = 64 << 20
+_LONGEST_NAME = 200
 
 
 def path_of(results: Path, record: Record) -> Path:
@@ -80,25 +82,61 @@ def save(results: Path, record: Record) -> Path:
     """Add a run's rows to those already saved for its machine, commit and environment."""
     path = path_of(results, record)
     if path.exists() and not record.dirty:
-        groups = {group.name: group for group in read(path).groups}
-        for group in record.groups:
-            groups[group.name] = _merged(groups.get(group.name), group)
-        record = replace(record, groups=list(groups.values()))
+        record = merged(read(path), record)
     write(path, record)
     return path
 
 
+def merged(*records: Record) -> Record:
+    """The last record, with the rows that only earlier ones have. Each row keeps its own noise."""
+    groups: dict[str, GroupResult] = {}
+    for record in records:
+        noisy = bool(noise_warning(record.environment))
+        for group in record.groups:
+            rows = [replace(row, noisy=noisy) if row.noisy is None else row for row in group.rows]
+            groups[group.name] = _merged(groups.get(group.name), replace(group, rows=rows))
+    return replace(records[-1], groups=list(groups.values()))
+
+
 def _checked(record: Record) -> Record:
-    """What the types do not say. The machine and the commit go into file names."""
+    """What the types do not say. The machine, the commit and rows' names go into file names."""
     if not (MACHINE_NAME.fullmatch(record.machine) and re.fullmatch("[0-9a-f]*", record.commit)):
         raise ValueError("its machine or commit is malformed")
-    datetime.fromisoformat(record.committed_at)
-    if missing := {"cpu", "cores", "python"} - record.environment.facts.keys():
+    for time in (record.committed_at, record.measured_at):
+        if not 1970 <= datetime.fromisoformat(time).year < 9999:
+            raise ValueError(f"{time} is not a likely time")
+    facts = record.environment.facts
+    needed = {"cpu", "cores", "python", *(["target"] if "gpu" in facts else [])}
+    if missing := needed - facts.keys():
         raise ValueError(f"its environment lacks {min(missing)}")
-    for key, row in record.rows():
-        if row.measurement and not min((len(s.samples) for s in row.measurement.series), default=0):
-            raise ValueError(f"{key} has no samples")
+    busy = record.environment.details.get("busy cores at start", "0")
+    if not (re.fullmatch("[0-9]{1,6}", facts["cores"]) and _is_figure(float(busy))):
+        raise ValueError("its count of cores, or of busy cores, is not a number")
+    for group in record.groups:
+        targets = [mean.target for mean in group.targets]
+        for row in group.rows:
+            targets += row.targets
+            _check_row(RowKey(group.name, row.workload, row.device), row)
+        if not all(_is_figure(t.bound) and (t.bound > 0 or t.kind == "at_most") for t in targets):
+            raise ValueError(f"a target of {group.name} has no usable bound")
     return record
+
+
+def _check_row(key: RowKey, row: Row) -> None:
+    if len((key.group + key.workload).encode()) > _LONGEST_NAME:
+        raise ValueError(f"a row's name, with its group's, is over {_LONGEST_NAME} bytes")
+    if row.measurement is None:
+        return
+    if not min((len(series.samples) for series in row.measurement.series), default=0):
+        raise ValueError(f"{key} has no samples")
+    for sample in (sample for series in row.measurement.series for sample in series.samples):
+        if not _is_figure(sample) or (sample < 0 and row.measurement.unit == "seconds"):
+            raise ValueError(f"{key} has the impossible sample {sample}")
+
+
+def _is_figure(value: float) -> bool:
+    """Within a range in which no ratio of two figures overflows."""
+    return value == 0 or 1e-100 < abs(value) < 1e100
 
 
 def _merged(old: GroupResult | None, new: GroupResult) -> GroupResult:

@@ -19,7 +19,8 @@ ERRORS_FILE = "errors.log"
 def name(key: RowKey, metric: Metric) -> str:
     """asv reads a hyphen as the start of a parameter's index."""
     workload = re.sub(r"\W", "_", key.workload)
-    return f"{key.group.replace('-', '_')}.{workload}.track_{key.device}_{metric}"
+    group = re.sub(r"[^\w.]", "_", key.group)
+    return f"{group}.{workload}.track_{key.device}_{metric}"
 
 
 def samples(row: Row, metric: Metric) -> list[float]:

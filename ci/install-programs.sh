@@ -10,6 +10,7 @@ has() { command -v "$1" >/dev/null; }
 missing=()
 has g++ || missing+=(g++)
 has mpirun || missing+=(openmpi-bin)
+has npm || missing+=(npm)
 has chromium || has google-chrome || missing+=(chromium)
 [ -e /usr/share/keyrings/debian-archive-keyring.gpg ] || missing+=(debian-archive-keyring)
 if ((${#missing[@]})); then

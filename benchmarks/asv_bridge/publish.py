@@ -15,18 +15,14 @@ from asv.config import Config
 from asv.machine import Machine
 from asv.results import Results
 from asv.runner import BenchmarkResult
-from asv_tachyon.cli import main as tachyon
 
 from benchmarks import ROOT, tracks
-from benchmarks.results import Record
+from benchmarks.asv_bridge import front_end
+from benchmarks.report.kinds import SIMULATED
+from benchmarks.results import Record, RowKey
 
-
-def series_name(record: Record) -> str:
-    """What asv takes for the machine, so that unlike environments never share a series.
-
-    As a key of its own, the environment would need matching to its machine by hand in the site.
-    """
-    return f"{record.machine}.{record.environment.digest}"
+# asv shows one string as text on one page and as HTML on another, so escaping cannot serve both.
+_LOOK_ALIKES = str.maketrans('<>&"', "\u2039\u203a\uff06\u201d")
 
 
 def write_index(records: Sequence[Record], folder: Path) -> dict[str, dict[str, Any]]:
@@ -40,9 +36,10 @@ def write_index(records: Sequence[Record], folder: Path) -> dict[str, dict[str, 
                     continue
                 index[tracks.name(key, metric)] = {
                     "name": tracks.name(key, metric),
-                    "code": row.detail,
+                    "pretty_name": _plain(_pretty_name(key, metric)),
+                    "code": _plain(row.detail),
                     "type": "track",
-                    "unit": row.measurement.unit if metric == "value" else "x",
+                    "unit": _plain(row.measurement.unit) if metric == "value" else "x",
                     "less_is_better": True,
                     "params": [],
                     "param_names": [],
@@ -52,21 +49,36 @@ def write_index(records: Sequence[Record], folder: Path) -> dict[str, dict[str, 
     return index
 
 
-def publish(records: Sequence[Record], html: Path) -> None:
-    """Build the asv site, with a front end that needs nothing from the internet."""
+def publish(records: Sequence[Record], html: Path, commit_url: str = "") -> None:
+    """Build the asv site. A commit's address is ``commit_url`` followed by its hash."""
     config = Config.load(str(ROOT / "asv.conf.json"))
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
         index = write_index(records, Path(folder))
         for record in records:
             _write_results(record, index, folder)
         config.repo, config.results_dir, config.html_dir = str(ROOT), folder, str(html)
+        config.show_commit_url = commit_url or "#"
         Publish.run(config, pull=False)
-        tachyon(["install", str(html), "--no-backup"])
+    front_end.adapt(html)
+
+
+def _pretty_name(key: RowKey, metric: tracks.Metric) -> str:
+    simulated = key.group.startswith(SIMULATED)
+    name = f"{key.group}/{key.workload} (simulator)" if simulated else str(key)
+    rival = "the yardstick" if simulated else "the fastest peer"
+    what = "Lanewise" if metric == "value" else f"Lanewise over {rival}"
+    return f"{name}: {what}, lower is better"
+
+
+def _plain(text: str) -> str:
+    return text.translate(_LOOK_ALIKES)
 
 
 def _write_results(record: Record, index: dict[str, dict[str, Any]], folder: str) -> None:
-    name = series_name(record)
-    machine = {**record.environment.facts, "machine": name}
+    # The environment is part of the name, so that unlike environments never share a graph.
+    name = record.series
+    facts = record.environment.facts
+    machine = {**{_plain(fact): _plain(value) for fact, value in facts.items()}, "machine": name}
     util.write_json(str(Path(folder, name, "machine.json")), machine, Machine.api_version)
     date = util.datetime_to_js_timestamp(datetime.fromisoformat(record.committed_at))
     python = record.environment.facts["python"]

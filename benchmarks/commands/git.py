@@ -1,6 +1,7 @@
 """What the benchmark commands ask of the checkout."""
 
 import os
+import re
 import subprocess
 from datetime import UTC, datetime
 from pathlib import Path
@@ -46,6 +47,24 @@ def commits_in(revisions: str) -> list[str]:
 def committed_at(commit: str) -> str:
     seconds = int(git("show", "--no-patch", "--format=%ct", commit))
     return datetime.fromtimestamp(seconds, UTC).isoformat()
+
+
+def commit_url() -> str:
+    """What goes before a hash to give a commit's web page; empty if `origin` is no web address."""
+    try:
+        return commit_url_of(git("config", "--get", "remote.origin.url"))
+    except UsageError:
+        return ""
+
+
+def commit_url_of(remote: str) -> str:
+    """A user name or token in the address is left out, because the site is published."""
+    path = r"([\w.~-][\w.~/-]*?)(?:\.git)?/?"
+    web = re.fullmatch(rf"(https?://)(?:[^/]*@)?([\w.-]+(?::\d+)?)/{path}", remote)
+    ssh = re.fullmatch(rf"(?:ssh://)?[\w.-]+@([\w.-]+)(?::\d+/|[:/]){path}", remote)
+    if web:
+        return f"{web[1]}{web[2]}/{web[3]}/commit/"
+    return f"https://{ssh[1]}/{ssh[2]}/commit/" if ssh else ""
 
 
 def changed_files(*folders: str) -> list[str]:

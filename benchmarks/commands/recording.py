@@ -67,7 +67,7 @@ class Recorder:
         kept = not (blank.dirty or run.smoke)
         asv_folder = self.results / "asv" if kept else None
         job = Job.of(self.groups, keys, run, python)
-        measuring = asv_run.measure(job, asv_publish.series_name(blank), asv_folder, blank.commit)
+        measuring = asv_run.measure(job, blank.series, asv_folder, blank.commit)
         devices = environment.devices(self.environment)
         record = blank
         rows: dict[RowKey, Row] = {}

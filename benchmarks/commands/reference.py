@@ -3,10 +3,11 @@
 import argparse
 
 from benchmarks import ROOT, catalogue, cli, environment, storage
-from benchmarks.report.headline import with_headline
+from benchmarks.report import headline
 from benchmarks.results import BROKEN, UsageError
 
 README = ROOT / "README.md"
+_SECOND_RUN = "./nox -s bench -- --full '^loss.kernels.*/(nll|cross-entropy|cross-entropy-gpt2)$'"
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -23,11 +24,16 @@ def main(arguments: argparse.Namespace) -> int:
             f"the latest run, of commit {record.commit[:8]}, has no result for {len(missing)} "
             f"rows, such as {missing[0]}: a reference run is a whole run"
         )
-    readme = with_headline(README.read_text(encoding="utf-8"), record)
+    readme = headline.with_headline(README.read_text(encoding="utf-8"), record)
     storage.write(storage.REFERENCE, record)
     storage.replace_text(README, readme)
+    storage.replace_text(ROOT / headline.CHART, headline.chart(record))
     print(f"The reference run is now {record.machine} at {record.commit[:8]}.")
-    print(f"Commit {storage.REFERENCE.relative_to(ROOT)} and {README.name}.")
+    print(f"Commit {storage.REFERENCE.relative_to(ROOT)}, {README.name} and {headline.CHART}.")
+    if not any(key.group == "loss.kernels-huge-pages" for key in measured):
+        print(
+            f"It lacks huge pages and torch.compile. Add them, and run this again:\n{_SECOND_RUN}"
+        )
     return 0
 
 

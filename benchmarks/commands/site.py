@@ -9,7 +9,7 @@ from pathlib import Path
 from benchmarks import ROOT, SITE, cli
 from benchmarks.asv_bridge import publish as asv_publish
 from benchmarks.commands import git
-from benchmarks.report.page import records_to_show
+from benchmarks.report.latest import records_to_show
 
 
 def build(results: Path) -> bool:
@@ -18,14 +18,16 @@ def build(results: Path) -> bool:
     history = set(git.git("rev-list", "HEAD").split()) if git.head() else set()
     # asv can place a result only on a commit that this checkout has.
     placed = [record for record in records_to_show(results) if record.commit in history]
+    commit_url = git.commit_url() if history else ""
     shutil.rmtree(SITE / "asv", ignore_errors=True)
     if placed:
-        asv_publish.publish(placed, SITE / "asv")
+        asv_publish.publish(placed, SITE / "asv", commit_url)
     sphinx = subprocess.run(
         [
             *(sys.executable, "-m", "sphinx", "--quiet", "--fail-on-warning", "--fresh-env"),
             *("--doctree-dir", SITE.parent / "doctrees"),
             *("--define", f"benchmark_results={results}"),
+            *("--define", f"commit_url={commit_url}"),
             *(ROOT / "docs", SITE),
         ]
     )

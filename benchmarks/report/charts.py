@@ -1,72 +1,59 @@
-"""A table's chart, as SVG to place in a page: it takes the page's text colour, light or dark."""
+"""Speed-ups as bars. The page's are HTML, so that their text keeps its size on a phone."""
 
-import io
-import re
+import math
 from collections.abc import Sequence
-from typing import Any
 
-import matplotlib as mpl
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
-
-from benchmarks.report import figures
+from benchmarks.report import figures, kinds
+from benchmarks.report.markup import text
 from benchmarks.report.tables import Section
-from benchmarks.report.verdicts import speedup
-from benchmarks.targets import FASTEST, STOCK
+from benchmarks.report.verdicts import speedup, standing
+from benchmarks.targets import FASTEST
 
-# A colour that nothing else uses, to be replaced with the page's own.
-_INK = "#010203"
-_STYLE: dict[Any, Any] = {
-    **dict.fromkeys(("text.color", "axes.edgecolor", "xtick.color", "ytick.color"), _INK),
-    "font.size": 9,
-    "svg.fonttype": "none",
-    "svg.hashsalt": "lanewise",
-    "text.parse_math": False,
-}
-_PANEL_INCHES, _ROW_INCHES = 2.2, 0.24
+_WIDTH, _MARGIN, _LONGEST_BAR, _ROW_HEIGHT = 360, 12, 280, 44
 
 
 def chart(section: Section) -> str | None:
-    """Bars for the timed rows: against the fastest peer, against stock, and against the floor."""
-    timed = {
-        row.workload: row.measurement
+    """Bars that start at 1x, on a logarithmic scale: gains go right and losses go left."""
+    gains = {
+        row.workload: gain
         for row in section.rows
-        if row.measurement and row.measurement.unit == "seconds"
+        if kinds.is_timed(row) and not kinds.is_overhead(row)
+        if (gain := speedup(row.measurement, FASTEST))
     }
-    over_peer, over_stock = (
-        [speedup(m, rival) for m in timed.values()] for rival in (FASTEST, STOCK)
-    )
-    panels = [
-        ("Speed-up over fastest peer", over_peer if over_peer != over_stock else [], "#2a7de1"),
-        ("Speed-up over stock", over_stock, "#1f9e89"),
-        ("Time over the memory floor", [m.ratio("floor") for m in timed.values()], "#8c8c99"),
-    ]
-    panels = [panel for panel in panels if any(panel[1])]
-    if not panels:
+    if not gains or kinds.is_simulated(section.group):
         return None
-    with mpl.rc_context(_STYLE):
-        size = (1.6 + _PANEL_INCHES * max(len(panels), 2), 0.45 + _ROW_INCHES * len(timed))
-        figure = Figure(size, layout="constrained")
-        axes = figure.subplots(1, len(panels), sharey=True, squeeze=False)[0]
-        for panel, (title, values, colour) in zip(axes, panels, strict=True):
-            _draw_bars(panel, title, values, colour)
-        axes[0].set_yticks(range(len(timed)), list(timed))
-        axes[0].set_ylim(len(timed) - 0.5, -0.5)
-        output = io.StringIO()
-        figure.savefig(output, format="svg", transparent=True, metadata={"Date": None})
-    svg = output.getvalue()
-    svg = re.sub(r"<metadata>.*?</metadata>", "", svg[svg.index("<svg") :], flags=re.DOTALL)
-    # Matplotlib's style sheet would apply to the whole page.
-    svg = re.sub(r"<style.*?</style>", "", svg, flags=re.DOTALL)
-    return svg.replace(_INK, "currentColor")
+    low, high = math.log(min(1, *gains.values())), math.log(max(2, *gains.values()))
+    origin = 100 * -low / (high - low)
+    lines = []
+    for name, gain in gains.items():
+        end = 100 * (math.log(gain) - low) / (high - low)
+        place = f"margin-left:{min(origin, end):.1f}%;width:{abs(end - origin):.1f}%"
+        bar = f'<span class="bar {standing(gain)}" style="{place}"></span>'
+        lines.append(
+            f"<span>{text(name)}</span><span>{bar}</span><span>{figures.times(gain)}</span>"
+        )
+    caption = "<figcaption>Speed-up over the fastest peer, from 1x, on a log scale</figcaption>"
+    return f'<figure class="chart">{caption}<div>{"".join(lines)}</div></figure>'
 
 
-def _draw_bars(axes: Axes, title: str, values: Sequence[float | None], colour: str) -> None:
-    bars = axes.barh(range(len(values)), [value or 0 for value in values], 0.7, color=colour)
-    axes.bar_label(bars, [figures.times(value) for value in values], padding=3, fontsize=8)
-    axes.axvline(1, color=_INK, linewidth=0.6, linestyle=":")
-    axes.set_xlim(0, 1.3 * max(1, *filter(None, values)))
-    axes.set_title(title, loc="left", fontsize=9, fontweight="bold")
-    axes.set_xticks([])
-    axes.tick_params(length=0)
-    axes.spines[["top", "right", "bottom"]].set_visible(False)
+def picture(title: str, gains: Sequence[tuple[str, float]]) -> str:
+    """An SVG file for the README, narrow enough for a phone. A tick on each bar marks 1x."""
+    scale = _LONGEST_BAR / max([1, *(gain for _, gain in gains)])
+    height = 36 + _ROW_HEIGHT * len(gains)
+    parts = [
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{_WIDTH}" height="{height}" '
+        f'viewBox="0 0 {_WIDTH} {height}" font-family="sans-serif" font-size="13" fill="#222">',
+        '<rect width="100%" height="100%" rx="6" fill="#fff"/>',
+        f'<text x="{_MARGIN}" y="22" font-weight="bold">{text(title)}</text>',
+    ]
+    for place, (name, gain) in enumerate(gains):
+        top, length = 50 + _ROW_HEIGHT * place, gain * scale
+        colour = "#c2410c" if standing(gain) == "loss" else "#1f9e89"
+        label = _MARGIN + max(length, scale) + 6
+        parts += [
+            f'<text x="{_MARGIN}" y="{top - 4}">{text(name)}</text>',
+            f'<rect x="{_MARGIN}" y="{top + 2}" width="{length:.0f}" height="16" fill="{colour}"/>',
+            f'<rect x="{_MARGIN + scale:.0f}" y="{top}" width="1.5" height="20"/>',
+            f'<text x="{label:.0f}" y="{top + 15}">{figures.times(gain)}</text>',
+        ]
+    return "\n".join([*parts, "</svg>\n"])

@@ -1,58 +1,83 @@
-"""The generated part of the results page, in MyST Markdown."""
+"""The generated part of the results page: Markdown headings, and HTML under them."""
 
-import html
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from pathlib import Path
+from collections.abc import Container, Iterator, Sequence
+from dataclasses import dataclass
+from urllib.parse import quote
 
-from benchmarks import storage
-from benchmarks.catalogue import family_rank
+from benchmarks import tracks
 from benchmarks.environment import noise_warning
+from benchmarks.report import figures, kinds, markup
 from benchmarks.report.charts import chart
+from benchmarks.report.latest import Latest, latest
 from benchmarks.report.tables import Section, Table, escape, hardware, sections
-from benchmarks.results import GroupResult, Record
+from benchmarks.report.verdicts import judge_row, speedup, standing
+from benchmarks.results import BROKEN, Record, Row, RowKey
+from benchmarks.targets import FASTEST, STOCK
 
 _INTENDED_GPUS = ("MI250X", "MI300X", "MI355X")
 
 
-def records_to_show(results: Path) -> list[Record]:
-    """The saved runs, the reference run, and a dirty tree's run until it is superseded."""
-    records = storage.saved(results)
-    if storage.REFERENCE.exists():
-        reference = storage.read(storage.REFERENCE)
-        if not storage.path_of(results, reference).exists():
-            records.append(reference)
-    if (path := results / storage.UNCOMMITTED).exists():
-        dirty = storage.read(path)
-        if all(r.measured_at <= dirty.measured_at for r in records if r.machine == dirty.machine):
-            records.append(replace(dirty, machine=f"{dirty.machine}-uncommitted"))
-    return records
+@dataclass(frozen=True)
+class _Links:
+    has_asv_site: bool
+    graphed: Container[str] | None
+    commit_url: str
+
+    def commit(self, record: Record) -> str:
+        if not record.commit or record.dirty:
+            return "uncommitted"
+        return markup.link(record.commit[:8], self.commit_url and self.commit_url + record.commit)
+
+    def graph(self, key: RowKey, row: Row, record: Record) -> str:
+        placed = self.has_asv_site and (self.graphed is None or record.commit in self.graphed)
+        if not (placed and row.measurement):
+            return markup.text(key.workload)
+        address = f"asv/index.html#{tracks.name(key, 'value')}?machine={quote(record.series)}"
+        return markup.link(key.workload, address)
 
 
-def render(records: Sequence[Record], has_asv_site: bool) -> str:
-    """A section for each machine, the one measured last first."""
-    by_machine: dict[str, list[Record]] = {}
-    for record in sorted(records, key=lambda record: record.measured_at, reverse=True):
-        by_machine.setdefault(record.machine, []).append(record)
-    for runs in by_machine.values():
-        runs.sort(key=lambda record: record.committed_at, reverse=True)
-    blocks = [_overview([runs[0] for runs in by_machine.values()]).markdown()]
-    if has_asv_site:
-        blocks.append('Each row\'s history is in <a href="asv/index.html">the asv site</a>.')
-    for runs in by_machine.values():
-        blocks += _machine(runs)
-    return "\n\n".join(blocks)
-
-
-def _overview(latest: Sequence[Record]) -> Table:
-    rows = [
-        {"Machine": record.machine, "Hardware": hardware(record), "Measured": _origin(record)}
-        for record in latest
+def render(
+    records: Sequence[Record],
+    has_asv_site: bool,
+    graphed: Container[str] | None = None,
+    commit_url: str = "",
+) -> str:
+    """A summary, then a section for each machine. ``graphed`` has the commits that asv shows."""
+    shown, links = latest(records), _Links(has_asv_site, graphed, commit_url)
+    names = [found.newest.machine for found in shown]
+    titles = [
+        found.newest.series if names.count(name) > 1 else name
+        for name, found in zip(names, shown, strict=True)
     ]
+    blocks = ["## Summary", markup.table(_overview(shown, titles))]
+    if has_asv_site:
+        blocks.append(
+            "<p>A workload's name links to its history on that machine, in "
+            '<a href="asv/index.html">the asv site</a>.</p>'
+        )
+    for title, found in zip(titles, shown, strict=True):
+        blocks += _highlights(title, found)
+    for title, found in zip(titles, shown, strict=True):
+        blocks += _machine(title, found, records, links)
+    return "\n\n".join(filter(None, blocks))
+
+
+def _overview(shown: Sequence[Latest], titles: Sequence[str]) -> Table:
+    rows = []
+    for title, found in zip(titles, shown, strict=True):
+        met = [verdict.met for section in sections(found.groups) for verdict in section.verdicts]
+        rows.append(
+            {
+                "Machine": title,
+                "Hardware": hardware(found.newest),
+                "Measured": found.newest.measured_at[:10],
+                "Targets met": f"{met.count(True)} of {met.count(True) + met.count(False)}",
+            }
+        )
     measured = " ".join(
-        f"{record.machine} {record.environment.facts['gpu']}".upper()
-        for record in latest
-        if "gpu" in record.environment.facts
+        f"{found.newest.machine} {found.newest.environment.facts['gpu']}".upper()
+        for found in shown
+        if "gpu" in found.newest.environment.facts
     )
     rows += [
         {"Machine": gpu.lower(), "Hardware": f"AMD Instinct {gpu}", "Measured": "not yet measured"}
@@ -62,61 +87,108 @@ def _overview(latest: Sequence[Record]) -> Table:
     return Table.of(rows)
 
 
-def _origin(record: Record) -> str:
-    source = f"commit {record.commit[:8]}" if record.commit else "a copy of the source"
-    changes = " with uncommitted changes" if record.dirty and record.commit else ""
-    return f"{record.measured_at[:10]}, {source}{changes}"
+def _highlights(title: str, found: Latest) -> Iterator[str]:
+    """The whole steps, and everything that went badly."""
+    steps, behind, missed, broken = [], [], [], []
+    for section in sections(found.groups):
+        missed += [f"the mean of {section.title}" for mean in section.means if mean.met is False]
+        for row in section.rows:
+            key = RowKey(section.group.name, row.workload, row.device)
+            name = f"{key}{', noisy' if row.noisy else ''}"
+            if row.status in BROKEN:
+                broken.append(f"{name}: {row.status}")
+            if any(verdict.met is False for verdict in judge_row(row)):
+                missed.append(name)
+            if kinds.is_simulated(section.group):
+                continue
+            if kinds.is_step(row) and (gain := speedup(row.measurement, STOCK)):
+                steps.append(f"{name}: {figures.times(gain)}")
+            if standing(gain := speedup(row.measurement, FASTEST)) == "loss":
+                behind.append(f"{name}: {figures.times(gain)}")
+    lists = (
+        ("Whole training steps, over stock", steps, " open"),
+        ("Missed targets", missed, " open"),
+        ("Rows with no result", broken, " open"),
+        ("Rows where Lanewise is behind, overheads included", behind, ""),
+    )
+    if steps or missed or broken or behind:
+        yield f"<p>On <strong>{markup.text(title)}</strong>:</p>"
+    for heading, items, state in lists:
+        if items:
+            body = "".join(f"<li>{markup.text(item)}</li>" for item in items)
+            yield f"<details{state}><summary>{heading} ({len(items)})</summary><ul>{body}</ul>"
+            yield "</details>"
 
 
-def _machine(runs: Sequence[Record]) -> Iterator[str]:
-    """Each group from the newest commit that has it, in the newest commit's environment."""
-    latest = runs[0]
-    environment = latest.environment
-    yield f"## {escape(latest.machine)}"
-    yield escape(f"{hardware(latest)}. Measured {_origin(latest)}. {noise_warning(environment)}")
+def _machine(title: str, found: Latest, records: Sequence[Record], links: _Links) -> Iterator[str]:
+    newest, environment = found.newest, found.newest.environment
+    yield f"## {escape(title)}"
+    yield markup.paragraph(f"{hardware(newest)}. The asv site calls it `{newest.series}`.")
+    yield markup.paragraph(noise_warning(environment), "noisy")
     facts = environment.facts | environment.details
-    yield _folded("Environment", Table(["Fact", "Value"], [[*fact] for fact in facts.items()]))
-    if unlike := next((r for r in runs if r.environment.digest != environment.digest), None):
-        differences = "; ".join(environment.differences(unlike.environment))
-        yield escape(f"Runs in another environment are not compared with these: {differences}.")
-
-    newest: dict[str, tuple[Record, GroupResult]] = {}
-    for record in runs:
-        if record.environment.digest == environment.digest:
-            for group in record.groups:
-                newest.setdefault(group.name, (record, group))
-    for record, group in sorted(newest.values(), key=lambda found: family_rank(found[1].name)):
-        for section in sections([group]):
-            yield f"### {escape(section.title)}"
-            yield group.description
-            if record is not latest:
-                yield escape(f"Measured {_origin(record)}.")
-            yield from _section(section)
+    yield markup.folded("Environment", Table(["Fact", "Value"], [[*f] for f in facts.items()]))
+    if unlike := [r for r in records if r.machine == newest.machine and r.series != newest.series]:
+        other = max(unlike, key=lambda record: record.measured_at)
+        differences = "; ".join(environment.differences(other.environment))
+        yield markup.paragraph(
+            f"The runs of `{other.series}` are not compared with these. Going from there to "
+            f"here, {differences}."
+        )
+    for section in sections(found.groups):
+        yield f"### {escape(section.title)}"
+        yield markup.paragraph(section.group.description)
+        yield from _section(section, found, links)
 
 
-def _section(section: Section) -> Iterator[str]:
+def _section(section: Section, found: Latest, links: _Links) -> Iterator[str]:
     if section.means:
-        yield Table(
+        yield markup.grid(
             ["Geometric mean", "Result", "Verdict"],
-            [[mean.goal, mean.measured, mean.outcome] for mean in section.means],
-        ).markdown()
-    if svg := chart(section):
-        label = html.escape(f"{section.title}: the table below as bars")
-        figure = f'<div class="chart" role="img" aria-label="{label}">{svg}</div>'
-        yield " ".join(figure.split())
-    yield _styled(section.summary())
+            (
+                [markup.text(m.goal), markup.text(m.measured), markup.span(m.outcome, _lit(m.met))]
+                for m in section.means
+            ),
+        )
+    yield chart(section) or ""
+    yield markup.paragraph(section.legend, "legend")
+    summary = section.summary()
+    yield markup.grid(
+        [*summary.columns, "Commit"],
+        (
+            _cells(section, row, dict(zip(summary.columns, plain, strict=True)), found, links)
+            for row, plain in zip(section.rows, summary.rows, strict=True)
+        ),
+    )
     if (configurations := section.configurations()).rows:
-        yield _styled(configurations)
-    yield "\n".join(f"- {escape(note)}" for note in section.notes)
+        yield markup.table(configurations)
+    yield from (markup.paragraph(note, "legend") for note in section.notes)
     if len((contestants := section.contestants(errors=True)).columns) > 2:
-        yield _folded("Every contestant, with its error", contestants)
+        yield markup.folded("Every contestant, with its error", contestants)
     if sizes := [[row.workload, row.detail] for row in section.rows if row.detail]:
-        yield _folded("Sizes", Table(["Workload", "Size"], sizes))
+        yield markup.folded("Sizes", Table(["Workload", "Size"], sizes))
 
 
-def _styled(table: Table) -> str:
-    return f"```{{table}}\n:class: results\n\n{table.markdown()}\n```"
+def _cells(
+    section: Section, row: Row, plain: dict[str, str], found: Latest, links: _Links
+) -> list[str]:
+    key = RowKey(section.group.name, row.workload, row.device)
+    origin = found.origins[key]
+    cells = {name: markup.text(cell) for name, cell in plain.items()}
+    cells["Workload"] = links.graph(key, row, origin)
+    if row.noisy and row.measurement:
+        cells["Workload"] += f" {markup.span('noisy', 'noisy')}"
+    if row.status in BROKEN:
+        cells["Lanewise" if "Lanewise" in cells else "Count"] = markup.span(row.status, "miss")
+    if plain.get("Ratio"):
+        style = standing(speedup(row.measurement, FASTEST))
+        if style == "win" and kinds.is_overhead(row):
+            style = "level"
+        cells["Ratio"] = markup.span(plain["Ratio"], style)
+    if plain.get("Target"):
+        met = all(verdict.met is not False for verdict in judge_row(row))
+        cells["Target"] = markup.span(plain["Target"], _lit(met))
+    return [*cells.values(), links.commit(origin)]
 
 
-def _folded(title: str, table: Table) -> str:
-    return f"<details><summary>{title}</summary>\n\n{_styled(table)}\n\n</details>"
+def _lit(met: bool | None) -> str:
+    return "miss" if met is False else "level"

@@ -4,18 +4,27 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from benchmarks.report import figures
+from benchmarks.report import figures, kinds
 from benchmarks.report.verdicts import Verdict, judge_means, judge_row, speedup
 from benchmarks.results import GroupResult, Record, Role, Row
 from benchmarks.targets import FASTEST, STOCK, Device, Target
 
 LEGEND = (
-    "Ratio: the fastest peer's figure over Lanewise's, paired by round; above 1, Lanewise is "
-    "ahead. To floor: Lanewise's time over a streaming pass across the bytes that must move."
+    "Every ratio is the other's figure over Lanewise's, so above 1x Lanewise is ahead. Ratio is "
+    "against the fastest peer, and Of floor against a plain pass over the same bytes. A target is "
+    "the least ratio that passes. An overhead is a cost that Lanewise only sets out to keep small."
+)
+_SIMULATED_LEGEND = (
+    "These are counts and the host's times on a simulator, and lower is better. None is a GPU's "
+    "time or a speed-up."
+)
+_COLUMNS = (
+    *("Ratio", "Lanewise", "Host", "Stock", "Fastest peer", "Peer"),
+    *("Of floor", "Error", "Target"),
 )
 TEXT_COLUMNS = frozenset(
     {"Benchmark", "Workload", "Peer", "Target", "Size", "Geometric mean", "Verdict"}
-    | {"Machine", "Hardware", "Measured", "Fact", "Value"}
+    | {"Machine", "Hardware", "Measured", "Fact", "Value", "Whole training step"}
 )
 
 
@@ -62,7 +71,12 @@ class Section:
 
     @property
     def title(self) -> str:
-        return f"{self.group.title} ({self.device.upper()})"
+        where = "simulator" if kinds.is_simulated(self.group) else self.device.upper()
+        return f"{self.group.title} ({where})"
+
+    @property
+    def legend(self) -> str:
+        return _SIMULATED_LEGEND if kinds.is_simulated(self.group) else LEGEND
 
     @property
     def means(self) -> list[Verdict]:
@@ -83,7 +97,7 @@ class Section:
         return [f"{', '.join(names)}: {note}" for note, names in workloads.items()]
 
     def summary(self) -> Table:
-        return Table.of(map(_summary, self.rows))
+        return Table.of(map(_simulated if kinds.is_simulated(self.group) else _summary, self.rows))
 
     def contestants(self, *, errors: bool = False) -> Table:
         """Every contestant's figure, side by side."""
@@ -115,8 +129,7 @@ def escape(text: str) -> str:
 
 
 def _summary(row: Row) -> dict[str, str]:
-    columns = ("Lanewise", "Stock", "Fastest peer", "Peer", "Ratio", "To floor", "Error", "Target")
-    cells = {"Workload": row.workload} | dict.fromkeys(columns, "")
+    cells = {"Workload": row.workload} | dict.fromkeys(_COLUMNS, "")
     if (measurement := row.measurement) is None:
         return cells | {"Lanewise": row.status}
     if stock := measurement.find(STOCK):
@@ -124,12 +137,26 @@ def _summary(row: Row) -> dict[str, str]:
     if fastest := measurement.find(FASTEST):
         cells["Fastest peer"] = figures.amount(fastest.value, measurement.unit)
         cells["Peer"] = fastest.name
+    if measurement.ours.host_seconds is not None:
+        cells["Host"] = figures.amount(measurement.ours.host_seconds, "seconds")
+    ratio = figures.times(speedup(measurement, FASTEST))
     return cells | {
         "Lanewise": figures.amount(measurement.ours.value, measurement.unit),
-        "Ratio": figures.times(speedup(measurement, FASTEST)),
-        "To floor": figures.times(measurement.ratio("floor")),
+        "Ratio": f"{ratio} (overhead)" if ratio and kinds.is_overhead(row) else ratio,
+        "Of floor": figures.times(speedup(measurement, "floor")),
         "Error": figures.error(measurement.ours.error),
         "Target": "; ".join(map(_target, row.targets, judge_row(row))),
+    }
+
+
+def _simulated(row: Row) -> dict[str, str]:
+    cells = _summary(row)
+    return {
+        "Workload": row.workload,
+        "Host's time": cells["Lanewise"] if kinds.is_timed(row) else "",
+        "Yardstick": cells["Stock"],
+        "Count": "" if kinds.is_timed(row) else cells["Lanewise"],
+        "Target": "; ".join(map(_target, row.targets, judge_row(row, simulated=True))),
     }
 
 

@@ -12,6 +12,7 @@ from rich.text import Text
 from benchmarks import catalogue
 from benchmarks.harness import Group
 from benchmarks.report import figures
+from benchmarks.report.kinds import SIMULATED
 from benchmarks.report.tables import LEGEND, TEXT_COLUMNS, Table, sections
 from benchmarks.report.verdicts import speedup
 from benchmarks.results import GroupResult, Row, RowKey
@@ -45,7 +46,7 @@ def with_progress(
         for done, (key, row) in enumerate(rows, 1):
             yield key, row  # First, so that a row which has been shown has been saved.
             took, previous = time.monotonic() - previous, time.monotonic()
-            console.print(f"[{done}/{len(keys)}] {key}: {_outcome(row)} [{took:.0f} s]")
+            console.print(f"[{done}/{len(keys)}] {key}: {_outcome(key, row)} [{took:.0f} s]")
             progress.update(task, completed=done, description=str(keys[min(done, len(keys) - 1)]))
 
 
@@ -88,10 +89,12 @@ def _console(*, stderr: bool = False) -> Console:
     return console
 
 
-def _outcome(row: Row) -> str:
+def _outcome(key: RowKey, row: Row) -> str:
     if row.measurement is None:
         return f"{row.status}: {row.reason}"
     outcome = figures.amount(row.measurement.ours.value, row.measurement.unit)
+    if key.group.startswith(SIMULATED):
+        return f"{outcome}, on the simulator"
     if ratio := speedup(row.measurement, FASTEST):
         outcome += f", ratio {figures.times(ratio)}"
     return outcome

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from statistics import geometric_mean
+from typing import Literal
 
 from benchmarks.report import figures
 from benchmarks.results import GroupResult, Measurement, Row
@@ -27,9 +28,16 @@ def speedup(measurement: Measurement | None, rival: str) -> float | None:
     return 1 / ratio if ratio else None
 
 
-def judge_row(row: Row) -> list[Verdict]:
+def standing(gain: float | None) -> Literal["win", "level", "loss"]:
+    """Within 5% either way is level."""
+    if gain is None or 0.95 <= gain <= 1.05:
+        return "level"
+    return "win" if gain > 1 else "loss"
+
+
+def judge_row(row: Row, simulated: bool = False) -> list[Verdict]:
     unit = row.measurement.unit if row.measurement else ""
-    return [_judge(target, _figure(row, target), unit) for target in row.targets]
+    return [_judge(target, _figure(row, target), unit, simulated) for target in row.targets]
 
 
 def judge_means(group: GroupResult, device: Device) -> list[Verdict]:
@@ -43,7 +51,7 @@ def judge_means(group: GroupResult, device: Device) -> list[Verdict]:
 
 def _judge_mean(group: GroupResult, device: Device, mean: MeanTarget) -> Verdict | None:
     rows = [row for row in group.rows if row.device == device and mean.tag in (None, *row.tags)]
-    values = [value for row in rows if (value := _figure(row, mean.target))]
+    values = [value for row in rows if (value := _figure(row, mean.target) or 0) > 0]
     if not values:
         return None
     verdict = _judge(mean.target, geometric_mean(values), "")
@@ -64,14 +72,20 @@ def _figure(row: Row, target: Target) -> float | None:
     return row.measurement.ratio(target.rival)
 
 
-def _judge(target: Target, figure: float | None, unit: str) -> Verdict:
+def _judge(target: Target, figure: float | None, unit: str, simulated: bool = False) -> Verdict:
+    """A ratio is worded one way, as the rival's figure over Lanewise's, however it is bounded."""
+    rival = "peer" if target.rival == FASTEST else target.rival
     if target.kind == "at_most":
         goal = f"at most {figures.amount(target.bound, unit)}".strip()
         measured = "" if figure is None else figures.amount(figure, unit)
+    elif target.kind == "faster":
+        goal, measured = f"{target.bound:g}x {rival}", figures.times(figure)
+    elif simulated:
+        goal = f"at most {target.bound:g} of the yardstick"
+        measured = "" if figure is None else figures.number(figure)
     else:
-        rival = "peer" if target.rival == FASTEST else target.rival
-        goal = f"{'within ' if target.kind == 'within' else ''}{target.bound:g}x {rival}"
-        measured = figures.times(figure)
+        goal = f"{1 / target.bound:.3g}x {rival}"
+        measured = figures.times(1 / figure if figure else None)
     if figure is None:
         return Verdict(goal, measured, None)
     met = figure >= target.bound if target.kind == "faster" else figure <= target.bound

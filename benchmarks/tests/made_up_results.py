@@ -1,5 +1,7 @@
 """Records with invented figures, for testing what reads them."""
 
+from dataclasses import replace
+
 from benchmarks.results import Environment, GroupResult, Measurement, Record, Row, Series
 
 FACTS = {"cpu": "Test CPU", "cores": "2", "python": "3.11", "torch": "2.9.0"}
@@ -19,3 +21,8 @@ def record(rows, *, machine="one", commit="a" * 40, day=1, targets=(), version=1
     group = GroupResult("toy.costs", "Toy costs", "", version, list(targets), rows)
     when = f"2026-01-{day:02}T12:00:00+00:00"
     return Record(machine, commit, when, when, Environment(FACTS | facts, {}), [group])
+
+
+def renamed(run, name, **fields):
+    """The run with its one group under another name."""
+    return replace(run, groups=[replace(run.groups[0], name=name, **fields)])
