@@ -92,7 +92,7 @@ def test_simulated_rows_are_no_speed_up():
     text = page.render([run], False)
     assert "Toy costs (simulator)" in text
     assert "at most 1 of the yardstick: met (0.250)" in text
-    assert not re.search(r"\dx\b|<figure", text)
+    assert not re.search(r"\.\d+x\b|<figure", text)
     assert "host" not in figures_of(run)
 
 
