@@ -57,14 +57,19 @@ _OUTSIDE = re.compile(r'(src|href)="https://[^"]*/([^/"]+)" integrity="[^"]*" cr
 _HEAD = """<meta name="viewport" content="width=device-width, initial-scale=1">
 <link href="lanewise.css" rel="stylesheet">
 </head>"""
-_TITLE = '$("#title").text(bm_name);'
-_PRETTY_TITLE = '$("#title").text($.asv.main_json.benchmarks[bm_name].pretty_name);'
+_EDITS = {
+    # A graph's title is the row's name on the results page.
+    "graphdisplay.js": (".text(bm_name)", ".text($.asv.main_json.benchmarks[bm_name].pretty_name)"),
+    # A line through one run draws nothing, so the grid would look empty after a first run.
+    "summarygrid.js": ("shadowSize: 0", "shadowSize: 0, points: {show: data.length < 10}"),
+}
 
 
 def adapt(html: Path) -> None:
     """Change a published site in place. Without the scripts, it keeps asv's links to them."""
-    index, graphs = html / "index.html", html / "graphdisplay.js"
-    graphs.write_text(graphs.read_text("utf-8").replace(_TITLE, _PRETTY_TITLE), "utf-8")
+    for script, (old, new) in _EDITS.items():
+        (html / script).write_text((html / script).read_text("utf-8").replace(old, new), "utf-8")
+    index = html / "index.html"
     shutil.copy(Path(__file__).with_name("lanewise.css"), html)
     page = index.read_text("utf-8").replace("</head>", _HEAD)
     try:

@@ -170,7 +170,8 @@ def test_without_npm_asv_keeps_its_links_and_the_user_is_told(tmp_path, monkeypa
     monkeypatch.setenv("PATH", str(tmp_path))
     link = '<script src="https://example.org/md5.min.js" integrity="x" crossorigin="anonymous">'
     (tmp_path / "index.html").write_text(link)
-    (tmp_path / "graphdisplay.js").touch()
+    for script in ("graphdisplay.js", "summarygrid.js"):
+        (tmp_path / script).touch()
     front_end.adapt(tmp_path)
     assert (tmp_path / "index.html").read_text() == link
     assert "could not be installed with npm" in capsys.readouterr().err

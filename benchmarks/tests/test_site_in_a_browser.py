@@ -137,4 +137,6 @@ def test_on_a_phone_text_is_legible_and_a_workloads_name_stays_in_view(page):
     name.click()
     graph = page.locator("#main-graph canvas").first
     expect(graph).to_be_visible()
-    assert 300 < graph.bounding_box()["width"] <= 390
+    box = graph.bounding_box()
+    assert 300 < box["width"] <= 390
+    assert page.locator("#graphdisplay-navigation").bounding_box()["y"] > box["y"] + box["height"]
