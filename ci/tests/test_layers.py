@@ -1,7 +1,8 @@
-"""The two deployment packages and the capture helpers import in one direction only."""
+"""The deployment packages, the capture helpers and the benchmarks import in one direction only."""
 
 import ast
 import graphlib
+import re
 from pathlib import Path
 
 import pytest
@@ -56,3 +57,10 @@ def test_a_circle_through_a_function_is_seen(tmp_path):
     (tmp_path / "p/b.py").write_text("def f():\n    from p import a")
     with pytest.raises(graphlib.CycleError):
         graphlib.TopologicalSorter(imports_in(tmp_path, "p")).prepare()
+
+
+def test_the_benchmarks_import_in_no_circle_and_never_import_ci():
+    graphlib.TopologicalSorter(imports_in(PACKAGES.parent, "benchmarks")).prepare()
+    sources = (PACKAGES.parent / "benchmarks").rglob("*.py")
+    importing_ci = re.compile(r"^\s*(from|import) ci\b", re.MULTILINE)
+    assert [path for path in sources if importing_ci.search(path.read_text())] == []
