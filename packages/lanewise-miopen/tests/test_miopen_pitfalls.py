@@ -11,7 +11,7 @@ from lanewise_miopen.workers import pitfalls
 from lanewise_miopen.workers.session import Session
 
 SPAWNING = """
-import multiprocessing, os, sys, time
+import multiprocessing, os, sys, tempfile, time
 sys.path.append({tests!r})
 import lanewise_miopen, miopen_kit as kit
 if {isolates}:
@@ -22,6 +22,7 @@ def rank():
     time.sleep({seconds})
 
 if __name__ == "__main__":
+    tempfile.tempdir = "/tmp"  # The fork server's socket needs a shorter path than the test's own.
     child = multiprocessing.get_context({way!r}).Process(target=rank)
     child.start()
     child.join()

@@ -65,9 +65,11 @@ def test_op_db_samples(backend, name, dtype):
     if backend.interpreted and dtype in (torch.float16, torch.float64):
         pytest.skip("float32 and bfloat16 cover the routing, and the interpreter is slow")
     op = op_info(name)
+    # PyTorch Geometric, if another test has imported it, replaces the function but not the method.
+    call = torch.Tensor.index_select if name == "index_select" else op
     with counted(OPERATORS[name]) as calls:
         for sample in op.sample_inputs(backend.device, dtype):
-            assert_as_float64_stock(op, (sample.input, *sample.args), sample.kwargs, dtype)
+            assert_as_float64_stock(call, (sample.input, *sample.args), sample.kwargs, dtype)
             if name in ("scatter_add", "gather"):
                 assert_as_float64_stock(op, with_broadcast_index(sample), sample.kwargs, dtype)
     assert calls[backend.name] > 0
