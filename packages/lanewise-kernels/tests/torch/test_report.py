@@ -9,6 +9,9 @@ import torch.nn.functional as F
 
 import lanewise_kernels.torch as lw
 from lanewise_kernels import native
+from lanewise_kernels.devices import host_cpu
+from lanewise_kernels.loss.plan import LossCpuTuning
+from lanewise_kernels.scatter.cpu_plan import ScatterCpuTuning
 from lanewise_kernels.torch import _report
 
 PROBABILITIES = "the targets are class probabilities"
@@ -16,8 +19,8 @@ SMALL = "stock is faster under 32,768 elements (stock_below)"
 
 
 @pytest.fixture(autouse=True)
-def _no_calls_yet(monkeypatch):
-    monkeypatch.setattr(_report, "_tallies", {})
+def _no_calls_yet():
+    _report.forget_calls()
 
 
 def put(count, dtype=torch.float32):
@@ -27,7 +30,7 @@ def put(count, dtype=torch.float32):
 
 def test_it_says_what_ran_where_at_what_sizes_and_why():
     with lw.enabled():
-        for count in (30, 5000, 10, 20, 9000):
+        for count in (30, 5000, 10, 30, 9000):
             put(count)
         put(7, torch.int32)
         F.cross_entropy(torch.ones(300, 300), torch.ones(300, 300))
@@ -39,6 +42,26 @@ def test_it_says_what_ran_where_at_what_sizes_and_why():
     ]
     assert json.loads(json.dumps(lw.report().as_dicts()))[1]["largest"] == [9000, 8]
     assert lw.stats()["index_put"] == {"cpu": 2, "triton": 0, "stock": 4}
+
+
+def test_a_call_that_was_too_small_is_judged_again_when_a_setting_changes():
+    def backends():
+        put(30)
+        F.cross_entropy(torch.ones(30, 8), torch.zeros(30).long())
+        found = {row.backend for row in lw.report().rows}
+        _report._tallies.clear()
+        return found
+
+    with lw.enabled():
+        assert backends() == {"stock"}
+        with lw.use_backend("cpu"):
+            assert backends() == {"cpu"}
+        with (
+            ScatterCpuTuning.override(host_cpu(), stock_below=1),
+            LossCpuTuning.override(host_cpu(), cross_entropy_stock_below=1),
+        ):
+            assert backends() == {"cpu"}
+        assert backends() == {"stock"}
 
 
 def test_plain_assignment_is_no_miss():

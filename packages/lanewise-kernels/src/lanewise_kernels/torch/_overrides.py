@@ -5,14 +5,16 @@ releases the GIL.
 """
 
 import warnings
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from lanewise_kernels.torch import _compat
-from lanewise_kernels.torch._report import count
+from lanewise_kernels import native
+from lanewise_kernels.profiles import decide, decisions
+from lanewise_kernels.torch import _backends, _compat
+from lanewise_kernels.torch._report import Tally, count
 
 ABOVE_THE_DEVICE = ("BackendSelect",)
 """The last stop before a device's kernel. Autograd, transforms and subclasses come earlier."""
@@ -32,6 +34,8 @@ class Override:
     op: Any
     handler: Callable[..., Any]
     keys: tuple[str, ...] = ABOVE_THE_DEVICE
+    signature: Callable[..., Hashable] | None = field(default=None, kw_only=True)
+    """Of the arguments: all that the handler's ``too_small`` depends on, beside the settings."""
     is_composite: bool = True
     """Above autograd: whether the operator is defined by others, or has its own derivatives."""
 
@@ -59,6 +63,14 @@ def passed_on(operation: str, data: torch.Tensor, why: str) -> Any:
     return NotImplemented
 
 
+def too_small(operation: str, data: torch.Tensor, why: str) -> Any:
+    """``passed_on``, for a reason that holds for every call with the override's ``signature``.
+
+    Such calls then skip the handler, which would cost more than stock's whole work on them.
+    """
+    return NotImplemented if data.is_meta else count(operation, "stock", data, why)
+
+
 def passed_on_by_compiler(operation: str, data: torch.Tensor, why: str) -> Any:
     """The same for a call that stays in Inductor's code, which is counted once, as it compiles."""
     count(operation, "stock", data, f"left to Inductor: {why}")
@@ -84,7 +96,7 @@ def install(overrides: Iterable[Override]) -> torch.library.Library:
 
 
 def _kernel(override: Override, key: str) -> Callable[..., Any]:
-    handler = override.handler
+    handler, signature, name = override.handler, override.signature, f"{override.op} {key}"
     this_key = getattr(torch.DispatchKey, key)
     redispatch = _compat.redispatcher(override.op)
     stock = None
@@ -95,8 +107,14 @@ def _kernel(override: Override, key: str) -> Callable[..., Any]:
     def kernel(keys: torch.DispatchKeySet, /, *args: Any, **kwargs: Any) -> Any:
         # Subclasses and modes saw the user's call already, and C++ would not show them more.
         with _compat.without_torch_function():
-            result = handler(*args, **kwargs)
-            if result is not NotImplemented:
+            known = signature and signature(*args, **kwargs)
+            known = known and (name, _backends.forced, native.WHY_MISSING, known)
+            if tally := decisions.get(known):
+                tally.calls += 1
+            elif type(result := handler(*args, **kwargs)) is Tally:
+                if known:
+                    decide(known, result)
+            elif result is not NotImplemented:
                 return result
             if stock:
                 return stock(*args, **kwargs)

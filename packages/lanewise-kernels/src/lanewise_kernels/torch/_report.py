@@ -7,10 +7,13 @@ from typing import Any, get_args
 
 import torch
 
+from lanewise_kernels.profiles import decisions
 from lanewise_kernels.routing import Backend
 
 
-class _Tally:
+class Tally:
+    """The calls of one row of the report."""
+
     __slots__ = ("calls", "fewest", "largest", "most", "smallest")
 
     def __init__(self, shape: Sequence[int], elements: int) -> None:
@@ -20,10 +23,10 @@ class _Tally:
 
 
 # Sizes are no part of the key, so that a long run with changing shapes takes no more memory.
-_tallies: dict[tuple[str, Backend, str, torch.dtype | None], _Tally] = {}
+_tallies: dict[tuple[str, Backend, str, torch.dtype | None], Tally] = {}
 
 
-def count(operation: str, backend: Backend, data: object, why: str = "") -> None:
+def count(operation: str, backend: Backend, data: object, why: str = "") -> Tally:
     """Record one call. ``data`` is the tensor that sizes it: the values added, or the scores."""
     dtype = None
     shape: Sequence[int] = ()
@@ -34,12 +37,13 @@ def count(operation: str, backend: Backend, data: object, why: str = "") -> None
     if type(elements) is not int:  # Symbolic, in a compiled graph.
         shape, elements = (), 1
     key = operation, backend, why, dtype
-    tally = _tallies.get(key) or _tallies.setdefault(key, _Tally(shape, elements))
+    tally = _tallies.get(key) or _tallies.setdefault(key, Tally(shape, elements))
     tally.calls += 1
     if elements < tally.fewest:
         tally.smallest, tally.fewest = shape, elements
     elif elements > tally.most:
         tally.largest, tally.most = shape, elements
+    return tally
 
 
 def count_stock(operation: str, data: object, why: str) -> None:
@@ -51,6 +55,7 @@ def count_stock(operation: str, data: object, why: str) -> None:
 def forget_calls() -> None:
     """Start again, as a forked process does if it reports for itself."""
     _tallies.clear()
+    decisions.clear()  # Some hold tallies.
 
 
 def stats() -> dict[str, dict[Backend, int]]:

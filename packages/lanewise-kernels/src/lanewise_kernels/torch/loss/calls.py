@@ -14,6 +14,7 @@ from lanewise_kernels.devices import describe, host_cpu
 from lanewise_kernels.loss import routing
 from lanewise_kernels.loss.plan import LossCpuTuning, LossGpuTuning
 from lanewise_kernels.loss.tensors import Options
+from lanewise_kernels.profiles import decide, decisions
 from lanewise_kernels.routing import Backend
 from lanewise_kernels.torch import _backends, _compat
 from lanewise_kernels.torch._memory import as_private, require_storage, snapshot
@@ -24,6 +25,7 @@ from lanewise_kernels.torch.loss.operators import FORWARD
 
 _INTEGERS = (int, torch.SymInt, np.integer)
 _HOST = host_cpu()
+_OURS = "ours"
 
 
 def tuning_on(device: torch.device) -> LossCpuTuning | LossGpuTuning:
@@ -35,6 +37,23 @@ def why_too_small(
     options: Options, input: Tensor, shape: Sequence[int], weighted: bool, explicit: bool = False
 ) -> str | None:
     """Why stock does better on this device at this size, or None."""
+    plain = type(input) in _compat.PLAIN_TYPES and input.layout == torch.strided
+    if _backends.forced or not (plain and input.is_cpu):
+        return _why_too_small(options, input, shape, weighted, explicit)
+    # Working it out would cost as much as stock's whole call, for the calls where that matters.
+    needs_gradient = input.requires_grad and torch.is_grad_enabled()
+    settings = explicit, torch.is_autocast_enabled("cpu"), native.WHY_MISSING
+    contiguous = len(shape) < 3 or input.is_contiguous()
+    key = options.loss, shape, input.dtype, needs_gradient, contiguous, settings
+    why: str = decisions.get(key) or decide(
+        key, _why_too_small(options, input, shape, weighted, explicit) or _OURS
+    )
+    return None if why is _OURS else why
+
+
+def _why_too_small(
+    options: Options, input: Tensor, shape: Sequence[int], weighted: bool, explicit: bool
+) -> str | None:
     backend, why = _backends.place_of(input)
     if backend == "stock":
         return why

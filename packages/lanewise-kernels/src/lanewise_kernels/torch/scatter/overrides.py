@@ -12,7 +12,7 @@ from torch import Tensor
 
 from lanewise_kernels.torch import _compat
 from lanewise_kernels.torch._operator import REFUSED
-from lanewise_kernels.torch._overrides import Override, passed_on
+from lanewise_kernels.torch._overrides import Override, passed_on, too_small
 from lanewise_kernels.torch.scatter import repeats
 from lanewise_kernels.torch.scatter.forms import (
     Scatter,
@@ -30,6 +30,29 @@ SCALED_BY_FREQUENCY = "the gradient is scaled by frequency"
 aten = torch.ops.aten
 
 
+def _signature(like: Tensor, *sizes: Any) -> Any:
+    if like.is_meta or type(like) not in _compat.PLAIN_TYPES:  # Its sizes may be symbolic.
+        return None
+    kind = like.dtype, like.layout, like.device
+    return kind, like.is_cuda and torch.are_deterministic_algorithms_enabled(), sizes
+
+
+def _of_put(dest: Tensor, indices: Any, values: Tensor, accumulate: bool = False, *_: Any) -> Any:
+    if not accumulate or dest.is_nested:
+        return None
+    return _signature(
+        dest, dest.shape, values.shape, *[i if i is None else i.shape for i in indices]
+    )
+
+
+def _of_add(dest: Tensor, dim: int, index: Tensor, source: Tensor, **alpha: float) -> Any:
+    return None if dest.is_nested or source.is_nested else _signature(dest, dim, source.shape)
+
+
+def _of_embedding(grad: Tensor, indices: Tensor, rows: int, padding: int, scaled: bool) -> Any:
+    return None if scaled or grad.is_nested else _signature(grad, grad.shape, indices.shape)
+
+
 def _index_put_impl_(
     dest: Tensor,
     indices: Sequence[Tensor | None],
@@ -40,9 +63,9 @@ def _index_put_impl_(
     if not accumulate:
         return NotImplemented  # Plain `a[i] = v` is none of our business, and is not counted.
     entries, width = selection(dest.shape, [i if i is None else i.shape for i in indices])
-    why = why_stock(
-        "index_put", dest, entries, max(values.numel(), entries * width)
-    ) or accumulate_("index_put", dest, indices, values)
+    if why := why_stock("index_put", dest, entries, max(values.numel(), entries * width)):
+        return too_small("index_put", values, why)
+    why = accumulate_("index_put", dest, indices, values)
     return passed_on("index_put", values, why) if why else dest
 
 
@@ -62,12 +85,14 @@ def _adding(
         return malformed if why is REFUSED else why
 
     def in_place(dest: Tensor, dim: int, index: Tensor, source: Tensor, **alpha: float) -> Any:
-        why = judge(dest, dim, source) or add(dest, dim, index, source, **alpha)
+        if why := judge(dest, dim, source):
+            return too_small(operation, source, why)
+        why = add(dest, dim, index, source, **alpha)
         return passed_on(operation, source, why) if why else dest
 
     def out_of_place(input: Tensor, dim: int, index: Tensor, source: Tensor, **alpha: float) -> Any:
         if why := judge(input, dim, source):
-            return passed_on(operation, source, why)
+            return too_small(operation, source, why)
         if form(input, dim, index, source, **alpha) is None:  # Found out before paying for a copy.
             return passed_on(operation, source, malformed)
         dest = fresh_copy(operation, input, torch.contiguous_format)
@@ -75,8 +100,8 @@ def _adding(
         return passed_on(operation, source, why) if why else dest
 
     return (
-        Override(operation, getattr(aten, f"{operation}_").default, in_place),
-        Override(operation, getattr(aten, operation).default, out_of_place),
+        Override(operation, getattr(aten, f"{operation}_").default, in_place, signature=_of_add),
+        Override(operation, getattr(aten, operation).default, out_of_place, signature=_of_add),
     )
 
 
@@ -86,7 +111,7 @@ def _embedding_dense_backward(
     if scale_by_frequency:
         return passed_on("embedding", grad, SCALED_BY_FREQUENCY)
     if why := why_stock("embedding", grad, indices.numel(), grad.numel()):
-        return passed_on("embedding", grad, why)
+        return too_small("embedding", grad, why)
     if grad.dim() == 0 or rows < 0:
         return passed_on("embedding", grad, REFUSED)
     table, why = embedding_gradient(grad, indices, rows, padding_row)
@@ -103,8 +128,13 @@ def embedding_gradient(
 
 
 OVERRIDES = (
-    Override("index_put", _compat.index_put_kernel, _index_put_impl_),
+    Override("index_put", _compat.index_put_kernel, _index_put_impl_, signature=_of_put),
     *_adding("index_add", from_index_add, REFUSED),
     *_adding("scatter_add", from_scatter_add, NOT_EXPANDED),
-    Override("embedding", aten.embedding_dense_backward.default, _embedding_dense_backward),
+    Override(
+        "embedding",
+        aten.embedding_dense_backward.default,
+        _embedding_dense_backward,
+        signature=_of_embedding,
+    ),
 )
