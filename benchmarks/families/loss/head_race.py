@@ -81,7 +81,7 @@ def measure_time(run: Run, ignored: float) -> Measurement:
         run,
         problem.contestant("Lanewise", fused),
         problem.contestant("linear, cross_entropy", _unfused),
-        [problem.contestant(*peer) for peer in _peers(run) if run.full or not ignored],
+        [problem.contestant(*peer) for peer in _peers(run)],
         floor=None if ignored else problem.products(),
         tolerance=_TOLERANCE,
         min_rounds=3,
@@ -89,9 +89,11 @@ def measure_time(run: Run, ignored: float) -> Measurement:
 
 
 def _peers(run: Run) -> Iterator[tuple[str, Loss]]:
-    torch.compiler.reset()
-    yield "torch.compile", torch.compile(_unfused, fullgraph=True, dynamic=False)
-    if options := getattr(torch.nn, "LinearCrossEntropyOptions", None):
+    thorough = run.full or run.device == "gpu"  # On two cores these two take a minute and a half.
+    if thorough:
+        torch.compiler.reset()
+        yield "torch.compile", torch.compile(_unfused, fullgraph=True, dynamic=False)
+    if thorough and (options := getattr(torch.nn, "LinearCrossEntropyOptions", None)):
         yield "torch, chunked", partial(vars(F)["linear_cross_entropy"], options=options())
     if run.device == "gpu" and find_spec("liger_kernel"):
         liger = import_module("liger_kernel.transformers").LigerFusedLinearCrossEntropyLoss()
