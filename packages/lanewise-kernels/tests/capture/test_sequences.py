@@ -109,3 +109,21 @@ def test_capture_sequences_never_allocate_free_or_synchronise_inside_a_capture(r
     for action in ("reserve", "grow", "run", "capture", "replay", "reopen", "refused"):
         assert done[action] >= 50, done
     assert rig.count("replay") >= 200
+
+
+@over_stand_in
+def test_the_arena_outlives_a_graph_that_is_closed_but_not_yet_destroyed(rig):
+    with Workspace(rig.handle, "off", min_size=0) as workspace:
+        workspace.reserve(rig.dot(64), stream=rig.stream)
+        with workspace.capture(rig.stream) as graph:
+            workspace.run(rig.dot(64), stream=rig.stream)
+
+        def close_from_another_thread(size):
+            # What `close` does under the lock. It destroys the graph only afterwards.
+            graph._dispose()
+            return size
+
+        workspace._sizer.wanted = lambda call: close_from_another_thread(2 * before)
+        before = workspace.size(rig.stream)
+        assert workspace.reserve(rig.dot(64), stream=rig.stream) >= 2 * before
+    assert rig.faults() == {}

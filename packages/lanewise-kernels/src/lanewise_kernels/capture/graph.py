@@ -43,7 +43,6 @@ class Graph:
         """Destroy the graph and free what only it needed: now, or after the captures under way."""
         with self._runtime.lock:
             self._closed = True
-            self._runtime.graphs.discard(self)
             if self._executable:
                 self._dispose()
         self._runtime.collect()
@@ -73,12 +72,13 @@ class Graph:
             mode = C.hipStreamCaptureModeThreadLocal
             runtime.hip.call("hipStreamBeginCapture", self._stream, mode)
             runtime.recording[self._stream] = self
-            runtime.graphs.add(self)
+            runtime.needs[id(self._needs)] = self._needs
 
     def _end(self) -> None:
         runtime, hip = self._runtime, self._runtime.hip
         with runtime.lock:
             del runtime.recording[self._stream]
+            recorded = None
             try:
                 recorded = hip.get("hipStreamEndCapture", self._stream)
                 try:
@@ -87,21 +87,24 @@ class Graph:
                             "hipGraphInstantiate", recorded, None, None, 0
                         )
                 finally:
-                    destroy = partial(_destroy, hip, recorded, self._executable, self._needs)
+                    destroy = partial(_destroy, runtime, recorded, self._executable, self._needs)
                     self._dispose = runtime.dispose_with(self, destroy)
                     if not self._executable:
                         self._dispose()
             finally:
                 if not self._executable:
+                    if recorded is None:  # There is no graph to wait for.
+                        del runtime.needs[id(self._needs)]
                     self._needs = set()
                     self.close()
         runtime.collect()
 
 
-def _destroy(hip: Hip, recorded: int, executable: int, needs: set[object]) -> None:
+def _destroy(runtime: Runtime, recorded: int, executable: int, needs: set[object]) -> None:
     if executable:
-        hip.call("hipGraphExecDestroy", executable)
-    hip.call("hipGraphDestroy", recorded)
+        runtime.hip.call("hipGraphExecDestroy", executable)
+    runtime.hip.call("hipGraphDestroy", recorded)
+    runtime.needs.pop(id(needs), None)
     needs.clear()
 
 

@@ -39,7 +39,8 @@ class Runtime:
         # Held to begin a capture, and from the check for one to the end of an allocation.
         self.lock = threading.RLock()
         self.recording: dict[int, Recording] = {}
-        self.graphs: weakref.WeakSet[Recording] = weakref.WeakSet()
+        # What each graph uses, by the id of that set, until HIP has really destroyed the graph.
+        self.needs: dict[int, set[object]] = {}
         self._watched: Counter[int] = Counter()
         self._disposals: deque[Callable[[], None]] = deque()
 

@@ -286,7 +286,8 @@ class Workspace:
     @contextmanager
     def _freeing_arena(self, refusal: Refusal, stream: int) -> Iterator[None]:
         with self._runtime.outside_capture(refusal, stream):
-            holders = [_kept.get(self, set()), *(graph._needs for graph in self._runtime.graphs)]
+            self._runtime.collect()  # Another thread may just have closed a graph.
+            holders = [_kept.get(self, set()), *self._runtime.needs.values()]
             if any(self._handle.address in needs for needs in holders):
                 raise CaptureError(
                     "this would free rocBLAS's arena, which a graph captured under policy 'off' "
