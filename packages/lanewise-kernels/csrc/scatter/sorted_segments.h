@@ -6,8 +6,7 @@
 #include <atomic>
 
 #include "base/memory.h"
-#include "scatter/radix_sort.h"
-#include "scatter/rows.h"
+#include "scatter/runs.h"
 
 namespace lanewise::scatter::LANEWISE_ISA {
 
@@ -47,76 +46,18 @@ class SortedEntries {
   Scratch<Entry> storage_;
 };
 
-// For runs: four streams from memory at once, and a quarter of the stores.
-template <class T>
-LANEWISE_INLINE void add_four_rows(Acc<T>* sums, const T* const (&rows)[4],
-                                   const T* const (&later)[4], int64_t width, Acc<T> alpha) {
-  int64_t c = 0;
-  for (; c + kLanes<T> <= width; c += kLanes<T>) {
-    Vec<T> total = load(sums + c);
-    for (int j = 0; j < 4; ++j) {
-      __builtin_prefetch(later[j] + c);
-      total += alpha * load(rows[j] + c);
-    }
-    store(sums + c, total);
-  }
-  for (int j = 0; j < 4; ++j) {
-    __builtin_prefetch(later[j] + width - 1);  // A row that is not aligned ends in one more line.
-    if (c < width) add_tail<kLanes<T> / 2>(sums + c, rows[j] + c, width, alpha);
-  }
-}
-
 // Adds the tile's whole runs to dest. A run that began in an earlier tile is summed into `head`,
 // and one that begins here and goes on into `tail`.
 template <class T>
-void sum_tile(const Slice<T> slice, const SortedEntries& sorted, Range tile, Acc<T>* head,
+void sum_tile(const Slice<T>& slice, const SortedEntries& sorted, Range tile, Acc<T>* head,
               Acc<T>* tail) {
-  const Entry* entries = sorted.data;
-  const int64_t width = slice.width, ahead = prefetch_distance<T>(width), last = sorted.size - 1;
-  const bool dense = slice.column_stride == 1;
-  const auto row = [&](int64_t i) {
-    return slice.source + entries[i].position * slice.source_stride;
-  };
-  const auto coming = [&](int64_t i) {
-    i = std::min(i + ahead, last);
-    return Coming<T, T>{row(i), slice.dest + entries[i].key * slice.dest_stride};
-  };
-  const int64_t lead = std::max(ahead, std::clamp<int64_t>(2 * ahead, 4, 16));
-  // Even a cut run is summed here: its partial row lies beside those of other threads.
-  alignas(64) Acc<T> sums[kColumnBlock];
-  for (int64_t i = tile.begin, end; i < tile.end; i = end) {
-    const Key key = entries[i].key;
-    for (end = i + 1; end < tile.end && entries[end].key == key;) ++end;
-    Acc<T>* partial = i == tile.begin && sorted.run_crosses(i)     ? head
-                      : end == tile.end && sorted.run_crosses(end) ? tail
-                                                                   : nullptr;
-    T* dest = slice.dest + key * slice.dest_stride;
-    if (end == i + 1 && !partial && dense) {
-      add_row(dest, row(i), width, slice.alpha, coming(i));
-      continue;
-    }
-    std::fill_n(sums, width, kNoSum);
-    for (; dense && i + 4 <= end; i += 4) {
-      const T *rows[4], *later[4];
-      for (int j = 0; j < 4; ++j) {
-        rows[j] = row(i + j);
-        later[j] = row(std::min(i + lead + j, last));
-      }
-      add_four_rows(sums, rows, later, width, slice.alpha);
-    }
-    for (; i < end; ++i) {
-      if (dense) {
-        add_row(sums, row(i), width, slice.alpha, coming(i));
-      } else {
-        add_strided_row(sums, row(i), slice.column_stride, width, slice.alpha);
-      }
-    }
-    if (partial) {
-      std::copy_n(sums, width, partial);
-    } else {
-      add_row(dest, sums, width);
-    }
-  }
+  Range whole = tile;
+  while (whole.begin < tile.end && sorted.run_crosses(whole.begin)) ++whole.begin;
+  while (whole.end > whole.begin && sorted.run_crosses(whole.end)) --whole.end;
+  Runs<T> runs(slice, sorted.data, sorted.size);
+  if (tile.begin < whole.begin) runs.sum_into(head, {tile.begin, whole.begin});
+  runs.add_to_dest(whole);
+  if (whole.end < tile.end) runs.sum_into(tail, {whole.end, tile.end});
 }
 
 template <class T>
