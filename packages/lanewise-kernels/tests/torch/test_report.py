@@ -48,6 +48,7 @@ def test_a_call_that_was_too_small_is_judged_again_when_a_setting_changes():
     def backends():
         put(30)
         F.cross_entropy(torch.ones(30, 8), torch.zeros(30).long())
+        F.nll_loss(torch.ones(30, 8), torch.zeros(30).long())
         found = {row.backend for row in lw.report().rows}
         _report._tallies.clear()
         return found
@@ -58,10 +59,34 @@ def test_a_call_that_was_too_small_is_judged_again_when_a_setting_changes():
             assert backends() == {"cpu"}
         with (
             ScatterCpuTuning.override(host_cpu(), stock_below=1),
-            LossCpuTuning.override(host_cpu(), cross_entropy_stock_below=1),
+            LossCpuTuning.override(host_cpu(), cross_entropy_stock_below=1, nll_stock_below=1),
         ):
             assert backends() == {"cpu"}
         assert backends() == {"stock"}
+
+
+def test_a_small_nll_does_not_decide_for_one_of_its_shape_that_is_worth_taking():
+    def backend(scores, target):
+        F.nll_loss(scores, target)
+        (row,) = lw.report().rows
+        _report._tallies.clear()
+        return row.backend
+
+    scores, target = torch.ones(80_000, 8, requires_grad=True), torch.zeros(80_000).long()
+    with lw.enabled():
+        with torch.no_grad():
+            assert backend(scores, target) == "stock"
+        assert backend(scores.detach().bfloat16(), target) == "cpu"
+        assert backend(scores, target) == "cpu"
+
+
+def test_a_refused_nll_does_not_decide_for_the_next():
+    scores, target = torch.ones(200_000, 8), torch.zeros(200_000).long()
+    with lw.enabled():
+        with pytest.raises(RuntimeError):
+            F.nll_loss(scores, target.int())
+        F.nll_loss(scores, target)
+    assert lw.stats()["nll_loss"] == {"cpu": 1, "triton": 0, "stock": 1}
 
 
 def test_plain_assignment_is_no_miss():

@@ -238,8 +238,7 @@ def composite(op: Any) -> Callable[..., Any]:
     """The definition of an operator in terms of others."""
     if not hasattr(op, "_op_dk"):
         return op.decompose  # type: ignore[no-any-return]
-    key = torch.DispatchKey.CompositeImplicitAutograd
-    return lambda *args: op._op_dk(key, *args)
+    return partial(op._op_dk, torch.DispatchKey.CompositeImplicitAutograd)
 
 
 def with_autograd(op: Any) -> Callable[..., Any]:

@@ -15,6 +15,7 @@ from lanewise_kernels.torch._overrides import (
     Override,
     passed_on,
     passed_on_by_compiler,
+    too_small,
 )
 from lanewise_kernels.torch.head import overrides as head_overrides
 from lanewise_kernels.torch.loss import repeats
@@ -40,6 +41,16 @@ def _why_stock(
     )
 
 
+def _of_nll(input: Tensor, *_: Any) -> Any:
+    """Clearing a wide gradient empties the caches, and the handler then costs a fifth of a step."""
+    if type(input) not in _compat.PLAIN_TYPES or not input.is_cpu or input.is_nested:
+        return None
+    shape, needs_gradient = input.shape, input.requires_grad and torch.is_grad_enabled()
+    if len(shape) != 2:
+        return None
+    return shape, input.dtype, input.layout, needs_gradient, torch.is_autocast_enabled("cpu")
+
+
 def _loss(
     loss: Loss,
     input: Tensor,
@@ -60,6 +71,8 @@ def _loss(
         return NotImplemented
     if traced_for_inductor():
         return passed_on_by_compiler(loss.value, input, why)
+    if not options.softmax and _of_nll(input) and why_too_small(options, input, input.shape, False):
+        return too_small(loss.value, input, why)
     passed_on(loss.value, input, why)
     plain = type(input) in _compat.PLAIN_TYPES and type(target) in _compat.PLAIN_TYPES
     matrix = plain and input.dim() == 2 and target.shape == input.shape[:1]
@@ -92,10 +105,10 @@ def _autocast(tensor: Any) -> Any:
     return tensor.float() if eligible and tensor.dtype != torch.float64 else tensor
 
 
-_CROSS_ENTROPY = aten.cross_entropy_loss.default
+_NLL, _CROSS_ENTROPY = aten.nll_loss_nd.default, aten.cross_entropy_loss.default
 OVERRIDES = (
     *head_overrides.OVERRIDES,
-    Override("nll_loss", aten.nll_loss_nd.default, partial(_loss, Loss.NLL), ABOVE_A_COMPOSITE),
+    Override("nll_loss", _NLL, partial(_loss, Loss.NLL), ABOVE_A_COMPOSITE, signature=_of_nll),
     Override(
         "cross_entropy", _CROSS_ENTROPY, partial(_loss, Loss.CROSS_ENTROPY), ABOVE_A_COMPOSITE
     ),
