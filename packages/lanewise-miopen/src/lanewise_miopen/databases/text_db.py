@@ -55,7 +55,11 @@ def merge(store: Folder, name: str, sources: Sequence[Source], report: MergeRepo
         data = _read(store / name)
         records, damaged = dict(table.records), table.damaged
         touched: set[bytes] = set()
-        if data != table_data:
+        if data != table_data and not records:  # a first run, whose ranks queue here
+            current = Table(data, kind)
+            records, damaged = current.records, current.damaged
+            touched.update(records)
+        elif data != table_data:
             difference = table.compare(data)
             damaged = difference.damaged
             for key in difference.missing():

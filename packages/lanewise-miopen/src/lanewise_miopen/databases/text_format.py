@@ -67,7 +67,7 @@ class Table:
             shapes = set(self.data.translate(None, _PLAIN_BYTES).split(b"\n")[:-1])
             if not all(map(_is_sound_shape, shapes)):
                 return False
-        self.records = {line[: line.find(b"=")]: line for line in lines}
+        self.records = {line.partition(b"=")[0]: line for line in lines}
         return len(self.records) == len(lines) and b"" not in self.records
 
     def _read_line_by_line(self) -> None:
