@@ -11,6 +11,7 @@ import miopen_kit as kit
 import pytest
 from miopen_kit import CLI, put, run
 
+from lanewise_miopen.pytest_plugin.tunable_op import Results, TunableOp
 from lanewise_miopen.workers.session import Session
 
 TRITON = """
@@ -155,3 +156,32 @@ def test_pinned_workers_read_and_add_to_tunable_ops_results(tmp_path, store, mon
     assert (suite / (name % 2)).read_text() == other
     assert not list(suite.glob("*_gw*"))
     assert {path.name for path in (store / "triton").iterdir()} == {"gw0", "gw1"}
+
+
+RESULTS = "Validator,PT_VERSION,2.9.0\nGemm,one,Default,0.1\n"
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        RESULTS.encode("utf-16"),
+        RESULTS.replace("\n", "\r").encode("utf-8-sig"),
+        RESULTS.replace("2.9.0\n", "2.9.0,\n,,,\n").encode(),
+        b'"Validator","PT_VERSION","2.9.0"\n"Gemm","one","Default",0.1\n',
+    ],
+)
+def test_results_that_a_spreadsheet_saved_are_read_as_the_clean_file(tmp_path, content):
+    (tmp_path / "saved.csv").write_bytes(content)
+    Results.read(str(tmp_path / "saved.csv")).write(str(tmp_path / "clean.csv"))
+    assert (tmp_path / "clean.csv").read_text() == RESULTS
+
+
+def test_results_that_cannot_be_read_are_named_and_not_replaced(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTORCH_TUNABLEOP_FILENAME", str(tmp_path / "results.csv"))
+    tunable_op = TunableOp(notes := [])
+    own = Path(tunable_op.seed("gw0", 0)["PYTORCH_TUNABLEOP_FILENAME"].replace(".csv", "0.csv"))
+    own.write_text(RESULTS)
+    (theirs := tmp_path / "results0.csv").write_text(semicolons := RESULTS.replace(",", ";"))
+    tunable_op.merge_back()
+    assert (theirs.read_text(), own.read_text()) == (semicolons, RESULTS)
+    assert str(theirs) in notes[0]

@@ -4,12 +4,14 @@ TunableOp reads and writes one file, named after the device's number, which is 0
 worker. So each gets a file of its own, filled from the user's files and merged back into them.
 """
 
+import csv
 import fcntl
 import os
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from lanewise_miopen.databases.text_format import as_utf8
 from lanewise_miopen.disk import files
 from lanewise_miopen.report import DamagedError, explain
 from lanewise_miopen.workers import settings
@@ -27,12 +29,16 @@ class Results:
     def read(cls, path: str) -> "Results":
         results = cls()
         try:
-            text = files.read(path).decode("utf-8-sig", "surrogateescape")
+            text = as_utf8(files.read(path)).decode("utf-8-sig", "surrogateescape")
         except FileNotFoundError:
             return results
-        lines = [line.strip().split(",") for line in text.splitlines()]
-        if not text.endswith("\n") and lines and len(lines[-1]) < 4:  # cut short by a kill
+        lines = [_fields(path, line) for line in text.splitlines()]
+        if not text.endswith(("\n", "\r")) and lines and len(lines[-1]) < 4:  # cut by a kill
             lines.pop()
+        if any(lines) and not any(
+            len(fields) >= 3 and fields[0] == "Validator" for fields in lines
+        ):
+            raise DamagedError(f"{path} has no line that begins with 'Validator' and a comma")
         for fields in (fields for fields in lines if len(fields) >= 3):
             if fields[0] == "Validator":
                 results.validators[fields[1]] = ",".join(fields[2:])
@@ -53,6 +59,14 @@ class Results:
         lines = [f"Validator,{name},{value}" for name, value in self.validators.items()]
         text = "\n".join([*lines, *self.lines.values(), ""])
         files.replace(path, text.encode(errors="surrogateescape"))
+
+
+def _fields(path: str, line: str) -> list[str]:
+    """A spreadsheet may have quoted them, and padded the line with empty ones."""
+    try:
+        return next(csv.reader([line.strip().rstrip(",")]), [])
+    except csv.Error as error:
+        raise DamagedError(f"{path} cannot be read: {error}") from None
 
 
 class TunableOp:
