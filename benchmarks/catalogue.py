@@ -69,8 +69,9 @@ def select(
     """The rows to measure; never none."""
     if keys := matching(declared(groups, devices, full), pattern):
         return keys
-    if matching(declared(groups, devices, full=True), pattern):
-        raise UsageError(f"{pattern!r} matches only workloads of the full run: add --full")
+    # So that moving a workload to the full run breaks no command that names it.
+    if keys := matching(declared(groups, devices, full=True), pattern):
+        return keys
     if matching(declared(groups, ("gpu",), full=True), pattern):
         raise UsageError(f"{pattern!r} matches only GPU workloads, and torch sees no GPU")
     raise UsageError(
@@ -100,9 +101,11 @@ def assemble(
         if not any(key.group == group.name for key in rows):
             continue
         workloads = {workload.name: workload for workload in group.workloads}
+        expected = declared([group], devices, full)
         table = [
             rows.get(key) or blank_row(workloads[key.workload], key.device, "unselected")
-            for key in declared([group], devices, full)
+            for key in declared([group], devices, full=True)
+            if key in rows or key in expected
         ]
         results.append(
             GroupResult(

@@ -144,7 +144,6 @@ def test_a_name_selects_exactly_and_anything_else_is_searched_for(pattern, selec
 @pytest.mark.parametrize(
     ("pattern", "message"),
     [
-        ("pages", "add --full"),
         ("huge", "torch sees no GPU"),
         ("nothing", "The groups are scatter.kernels"),
         ("(", "not a name or a regular expression"),
@@ -153,6 +152,15 @@ def test_a_name_selects_exactly_and_anything_else_is_searched_for(pattern, selec
 def test_a_pattern_that_selects_nothing_says_why(pattern, message):
     with pytest.raises(UsageError, match=message):
         catalogue.select(GROUPS, pattern, ["cpu"], False)
+
+
+def test_a_workload_of_the_full_run_is_measured_and_kept_when_it_is_named():
+    key, other = catalogue.select(GROUPS, "pages", ["cpu"], False)
+    assert (key.group, other.workload) == (GROUPS[1].name, "narrow-bf16")
+    row = catalogue.blank_row(GROUPS[1].workloads[0], "cpu", "ok")
+    assert [group.rows for group in catalogue.assemble(GROUPS, {key: row}, ["cpu"], False)] == [
+        [row]
+    ]
 
 
 def test_a_variant_has_its_variables_and_no_targets():

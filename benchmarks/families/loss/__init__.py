@@ -106,6 +106,7 @@ _MEMORY = Group(
             + ", under autocast" * autocast
             + ", under enable()" * routed,
             targets=[at_most(1.1)],
+            full_only=not routed,
             devices=("cpu", "gpu"),
         )
         for name, autocast, routed in (

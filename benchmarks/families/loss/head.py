@@ -24,13 +24,13 @@ def _row(
     target: Target,
     function: str,
     *arguments: float,
-    full_only: bool = False,
 ) -> Workload:
     def measure(run: Run) -> Measurement:
         measure_it = getattr(import_module("benchmarks.families.loss.head_race"), function)
         measurement: Measurement = measure_it(run, *arguments)
         return measurement
 
+    full_only = function != "measure_step"  # Each takes half a minute on two cores.
     return Workload(name, measure, detail, [target], devices=("cpu", "gpu"), full_only=full_only)
 
 
@@ -49,7 +49,6 @@ GROUP = Group(
             "head-memory-16384",
             f"16,384 {_SHAPE}",
             *(at_most(0.0625), "measure_memory", 16_384),
-            full_only=True,
         ),
         _row(
             "step-distilgpt2",

@@ -29,7 +29,8 @@ def _rows(function: str, models: list[str], *targets: Target) -> list[Workload]:
             detail=_MODELS[model],
             targets=targets,
             devices=("cpu", "gpu"),
-            full_only=model == "minilm",  # it has to be downloaded
+            # MiniLM has to be downloaded, and a search takes a quarter of a minute.
+            full_only=model == "minilm" or function in ("tuned", "cold_to_warm"),
         )
         for model in models
     ]

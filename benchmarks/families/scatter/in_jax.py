@@ -10,7 +10,7 @@ from lanewise_kernels.scatter.workloads import ScatterWorkload, scatter_workload
 _SPEED_UP = {"float32": 1, "bfloat16": 3}
 _DETAILS = {workload.name: workload.detail for workload in kernels.GROUPS[0].workloads}
 _GRADIENTS = ("gpt2-embedding", "gpt2-embedding-bf16")
-_FULL_ONLY = ("graph-messages", "graph-messages-bf16", "real-text")
+_DEFAULT_RUN = ("histogram", "narrow", "medium", "medium-bf16", "gpt2-embedding")
 
 
 def _measure(workload: ScatterWorkload, gradient: bool, run: Run) -> Measurement:
@@ -29,7 +29,7 @@ def _timed(workload: ScatterWorkload, *, gradient: bool) -> Workload:
         targets=[faster(_SPEED_UP[workload.dtype], on="cpu")],
         tags=[workload.dtype],
         devices=("cpu", "gpu"),
-        full_only=workload.name in _FULL_ONLY,
+        full_only=workload.name not in _DEFAULT_RUN,
     )
 
 

@@ -45,7 +45,7 @@ def _kernel_rows() -> list[Workload]:
             detail = f"width {width}, {graph}, {dtype}" + ", with backward" * backward
             options = {"job": job, "width": width, "backward": backward, "graph": graph}
             about = name + suffix, detail, [faster(times, on="cpu")], "race.measure_time"
-            rows.append(_row(*about, job == "gather" and not suffix, dtype=dtype, **options))
+            rows.append(_row(*about, name + suffix == "gather-sum", dtype=dtype, **options))
     for mode in ("sum", "mean"):
         detail = f"the dense backward of an EmbeddingBag's {mode} under enable(), width 64"
         target = faster(2, than=STOCK, on="cpu")

@@ -7,6 +7,7 @@ import functools
 import json
 import subprocess
 import sys
+from dataclasses import replace
 from typing import Any
 
 from benchmarks import ROOT
@@ -24,7 +25,8 @@ from benchmarks.harness import (
 from benchmarks.results import Series
 
 _CANNOT_BUILD = 77
-_OPTIONS = {"host": ["--no-jax", "--no-execute"], "device": ["--no-jax"], "xla": []}
+_HOST_ONLY = ["--no-jax", "--no-execute"]
+_OPTIONS = {"host": _HOST_ONLY, "compilations": _HOST_ONLY, "device": ["--no-jax"], "xla": []}
 _UNIT = "stock's 2 x 2 cross-entropy on the CPU"
 
 
@@ -65,6 +67,11 @@ def _count(module: str, name: str, unit: str, detail: str, most: float | None = 
     return Workload(name, lambda run: quantity(unit, _figure(module, name)), detail, targets)
 
 
+def _compilations(loop: str, detail: str) -> Workload:
+    row = _count("compilations", f"compilations-{loop}", "kernels", f"1,500 calls: {detail}", 8)
+    return replace(row, full_only=True)
+
+
 _LOOPS = {
     "embedding": "an embedding's gradient, 8 x 16 to 2,048 tokens",
     "graph": "index_add of width 128, up to 100,000 nodes with 10 edges each",
@@ -92,10 +99,7 @@ GROUPS = [
             _host_time("host-embedding-gradient", "16,384 indices, under enable()", 1),
             _host_time("host-nll", "8,192 rows, with backward", 2.5),
             _host_time("host-cross-entropy", "1,000 classes, bfloat16, with backward", 2.5),
-            *(
-                _count("host", f"compilations-{name}", "kernels", f"1,500 calls: {detail}", 8)
-                for name, detail in _LOOPS.items()
-            ),
+            *(_compilations(name, detail) for name, detail in _LOOPS.items()),
         ],
         description="Simulated: Triton's real driver launches on a stand-in for gfx942 where "
         "launches do nothing. Times are the host's alone, without HIP's own share, and are not a "

@@ -1,29 +1,22 @@
-"""The host's work, which is what is left under ``--no-execute``: its time, and its compilations."""
+"""The host's time for a call, which is what is left under ``--no-execute``."""
 
-import random
 import statistics
 import time
-from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from triton import knobs
 
 import lanewise_kernels.torch as lw
 from ci.simulator.costs.calls import Call, embedding_gradient, index_add, loss_with_backward, values
 
-ROUNDS, CALLS_PER_ROUND, CHANGING_CALLS = 15, 40, 1500
+ROUNDS, CALLS_PER_ROUND = 15, 40
 HALF = torch.bfloat16
 
 
 def measure() -> dict[str, Any]:
-    torch.set_num_threads(1)
-    return {**host_times(), **compilations()}
-
-
-def host_times() -> dict[str, Any]:
     """Seconds in each round, beside those of stock's smallest loss on the CPU in the same round."""
+    torch.set_num_threads(1)
     unit = _stock_unit()
     # Small tensors that take the plans of large ones, since a GPU's allocator maps no fresh pages.
     calls = {
@@ -55,41 +48,3 @@ def _median_seconds(call: Call) -> float:
         call()
         seconds.append(time.perf_counter() - start)
     return statistics.median(seconds)
-
-
-def compilations() -> dict[str, int]:
-    """The distinct kernels that each loop launches, all of which a cold process would compile."""
-    size = random.Random(0).randint
-
-    def cross_entropy(*shape: int, dtype: torch.dtype = HALF) -> Call:
-        return loss_with_backward(lw.cross_entropy, values(*shape, dtype=dtype))
-
-    def graph() -> Call:
-        nodes = size(1, 1000) * size(1, 100)
-        return index_add(10 * nodes, nodes, 128)
-
-    loops: dict[str, Callable[[], Call]] = {
-        "embedding": lambda: embedding_gradient(8 * size(16, 2048), 50_257, 768),
-        "graph": graph,
-        "language-model": lambda: cross_entropy(size(1, 4) * size(16, 2048), 50_257),
-        "contrastive": lambda: cross_entropy(*[size(2, 2048)] * 2),
-        "segmentation": lambda: cross_entropy(size(1, 8), 21, size(200, 520), size(200, 520)),
-        "nll": lambda: loss_with_backward(lw.nll_loss, values(size(1, 20_000), 1000)),
-    }
-    return {f"compilations-{name}": _distinct_kernels(draw) for name, draw in loops.items()}
-
-
-def _distinct_kernels(draw_call: Callable[[], Call]) -> int:
-    functions = set()
-
-    def note(launch: Any) -> None:
-        functions.add(launch.get()["function"])
-
-    knobs.runtime.launch_enter_hook.add(note)
-    try:
-        with lw.use_backend("triton"), lw.enabled(only="embedding"):
-            for _ in range(CHANGING_CALLS):
-                draw_call()()
-    finally:
-        knobs.runtime.launch_enter_hook.remove(note)
-    return len(functions)

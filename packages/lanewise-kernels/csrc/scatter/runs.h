@@ -88,22 +88,23 @@ class Runs {
     const auto ends = [&](int64_t i) -> unsigned {
       return finishes & ((i == last) | (entries[i].key != entries[std::min(i + 1, last)].key));
     };
-    const auto add_next = [&]<int N, unsigned... kEnds>(
-                              int64_t i, std::integer_sequence<unsigned, kEnds...>)
-                              __attribute__((always_inline)) {
-      Group<T, N> group;
-      unsigned found = 0;
-      for (int j = 0; j < N; ++j) {
-        const int64_t later = std::min(i + j + ahead, last);
-        group.rows[j] = row(i + j);
-        group.dests[j] = dest(i + j);
-        group.later_rows[j] = row(later);
-        group.later_dests[j] = dest(later);
-        found |= ends(i + j) << j;
-      }
-      group.later_runs_end = group.later_dests[0] != dest(std::min(i + N + ahead, last));
-      (void)((found == kEnds && (add_group<kEnds>(group, sums_, width, slice.alpha), true)) || ...);
-    };
+    const auto add_next =
+        [&]<int N, unsigned... kEnds>(
+            int64_t i, std::integer_sequence<unsigned, kEnds...>) __attribute__((always_inline)) {
+          Group<T, N> group;
+          unsigned found = 0;
+          for (int j = 0; j < N; ++j) {
+            const int64_t later = std::min(i + j + ahead, last);
+            group.rows[j] = row(i + j);
+            group.dests[j] = dest(i + j);
+            group.later_rows[j] = row(later);
+            group.later_dests[j] = dest(later);
+            found |= ends(i + j) << j;
+          }
+          group.later_runs_end = group.later_dests[0] != dest(std::min(i + N + ahead, last));
+          (void)((found == kEnds && (add_group<kEnds>(group, sums_, width, slice.alpha), true)) ||
+                 ...);
+        };
 
     int64_t i = range.begin;
     for (; slice.column_stride != 1 && i < range.end; ++i) {
