@@ -77,4 +77,8 @@ struct Shares {
 // of the shares, and its row of the values is its segment.
 LANEWISE_DECLARE_PER_ISA(LANEWISE_SEGMENT_FUNCTIONS)
 
+inline void reduce_on_this_cpu(const Messages& m, const Segments& s, const Reduce& r, Team team) {
+  LANEWISE_DISPATCH(reduce)(m, s, r, team);
+}
+
 }  // namespace lanewise::segment

@@ -1,4 +1,4 @@
-// The scatter and the losses as XLA FFI handlers. `lanewise_kernels.jax` is their only caller, and
+// The scatters and the losses as XLA FFI handlers. `lanewise_kernels.jax` is their only caller, and
 // gives them buffers of the shapes named below.
 #include "xla/handlers.h"
 
@@ -10,6 +10,7 @@
 #include "base/memory.h"
 #include "loss/loss.h"
 #include "scatter/scatter.h"
+#include "segment/segment.h"
 #include "xla/call.h"
 
 namespace lanewise {
@@ -80,6 +81,21 @@ void scatter_add(const Call& call) {
   });
 }
 
+// Raises the rows of the result, which shares operand 0's memory, to the updates [count, width...]
+// that index [count] sends to them.
+void scatter_max(const Call& call) {
+  const Buffer index = call.operand(1), updates = call.operand(2), result = call.result(0);
+  const int64_t count = index.extent(), size = result.size(0);
+  const Team team = every_usable_cpu();
+  const Scratch<int32_t> keys(count), order(count), ranked(count), offsets(size + 1);
+  const segment::Segments segments{count,        size,          keys.data(),
+                                   order.data(), ranked.data(), offsets.data()};
+  segment::prepare({index.data(), index.is_int64(), 1, count, size, "index", true}, segments, team);
+  segment::reduce_on_this_cpu(
+      {updates.dtype(), updates.data(), result.extent(1)}, segments,
+      {segment::Reduction::kMax, result.data(), result.data(), /*include_initial=*/true}, team);
+}
+
 // scores [outer..., classes, inner...]. Operands 1 and 2 are targets [outer..., inner...], and
 // weights [classes] or empty.
 loss::Problem loss_problem(const Call& call, Buffer scores) {
@@ -121,6 +137,7 @@ void* address(xla::abi::Handler* handler) { return reinterpret_cast<void*>(handl
 
 XlaHandlers xla_handlers() {
   return {{"lanewise_scatter_add", address(xla::handler<scatter_add>)},
+          {"lanewise_scatter_max", address(xla::handler<scatter_max>)},
           {"lanewise_row_losses", address(xla::handler<row_losses>)},
           {"lanewise_loss_gradient", address(xla::handler<loss_gradient>)}};
 }

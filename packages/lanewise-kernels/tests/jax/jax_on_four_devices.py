@@ -32,6 +32,14 @@ def model(table, index, target):
     return loss + lwj.nll_loss(rows, target, reduction="none").sum() + pooled.sum()
 
 
+@jax.jit
+@jax.grad
+def graph_gradient(table, index, target):
+    peaks = lwj.gather_reduce(table, index, target, 4, reduce="max")
+    attention = lwj.segment_softmax(lwj.take(table, index), target, 4)
+    return (peaks * lwj.segment_reduce(attention**2, target, 4, reduce="mean")).sum()
+
+
 def mesh_of(kind):
     return jax.make_mesh((2, 2), ("data", "model"), (kind, kind))
 
@@ -65,8 +73,10 @@ def check_jit(path, kind):
         check(f"{path} {kind}", model, operands)
         if kind == AxisType.Explicit:
             assert jax.typeof(lwj.take(*operands[:2])).sharding.spec == P("data", "model")
+            np.testing.assert_allclose(graph_gradient(*operands), GRAPH_GRADIENT, atol=1e-5)
 
 
+GRAPH_GRADIENT = jax.device_get(graph_gradient(TABLE, INDEX, TARGET))
 EXPECTED = jax.device_get(jax.jit(jax.value_and_grad(model))(TABLE, INDEX, TARGET))
 assert _primitive.core_is_usable()
 check_shard_map("core", check_vma=True)

@@ -94,6 +94,27 @@ def test_a_traced_index_out_of_range_is_dropped():
     assert mean(np.array([0, 1, 2, -1, 0]), np.array([0, 0, 0, 1, -1])).tolist() == [2, 0]
 
 
+@pytest.mark.parametrize("size", [7, 600_000], ids=["counted", "sorted by digits"])
+@pytest.mark.parametrize("ascending", [False, True])
+def test_a_max_drops_traced_indices_out_of_range(path, size, ascending):
+    index, src = integers(-2, 10, 3000) * (size // 7), normal((3000, 3))
+    index = np.sort(np.maximum(index, 0)) if ascending else index
+    peaks = jax.jit(lambda *arrays: lwj.segment_reduce(*arrays, size, reduce="max"))(src, index)
+    expected, inside = np.full((size, 3), -np.inf, "f"), (index >= 0) & (index < size)
+    np.maximum.at(expected, index[inside], src[inside])
+    np.testing.assert_array_equal(peaks, np.where(np.isinf(expected), 0, expected))
+
+
+def test_on_a_cpu_a_max_runs_in_the_core(path):
+    peaks = jax.jit(lambda src: lwj.segment_reduce(src, TARGET, 5, reduce="max"))
+    assert ("lanewise_scatter_max" in peaks.lower(np.ones(40, "f")).as_text()) == (path == "core")
+
+
+def test_softmax_of_a_traced_index_out_of_range_is_nan_and_spoils_no_other(path):
+    result = jax.jit(lambda index: lwj.segment_softmax(jnp.ones(3), index, 2))(np.array([0, 2, 0]))
+    np.testing.assert_array_equal(result, [0.5, np.nan, 0.5])
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [

@@ -1,7 +1,7 @@
 """``segment_reduce``, ``segment_softmax`` and ``gather_reduce``, on the scatter's primitives.
 
-Every sum, in both directions, is an ``index_add``. A max or a min is XLA's own scatter, whose
-result does not depend on the order of the entries.
+Every sum, in both directions, is an ``index_add``. A max or a min is the core's on a CPU. On a GPU
+it is XLA's own scatter, whose result does not depend on the order of the entries.
 """
 
 from collections.abc import Callable
@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from lanewise_kernels.jax._sharding import vary_together
+from lanewise_kernels.jax._sharding import call_sharded, spec_of, vary_together
 from lanewise_kernels.jax._types import (
     FLOAT_NAMES,
     FLOATS,
@@ -25,6 +25,7 @@ from lanewise_kernels.jax._types import (
     wide_dtype,
 )
 from lanewise_kernels.jax.scatter.functions import index_add, take
+from lanewise_kernels.jax.segment.rules import scatter_max
 from lanewise_kernels.segment.names import REDUCTIONS
 
 # Messages are made a chunk at a time. A chunk's backward costs a pass over `x`, so it is as long.
@@ -41,8 +42,11 @@ def segment_reduce(
     """
     src = _floats("src", src)
     index, size = _index("index", index, size, len(src))
-    result: Array = _reduce(src, None, index, None, size, _reduction(reduce))
-    return result
+    reduction = _reduction(reduce)
+    return call_sharded(
+        lambda src, index: _reduce(src, None, index, None, size, reduction),
+        *((None, *spec_of(src)[1:]), src, index),
+    )
 
 
 def gather_reduce(
@@ -69,16 +73,19 @@ def gather_reduce(
             a not in (1, b) for a, b in pairs
         ):
             raise ValueError(f"weight has shape {weight.shape}, but the messages have {messages}")
-    result: Array = _reduce(x, source, target, weight, size, _reduction(reduce))
-    return result
+    reduction, weights = _reduction(reduce), [] if weight is None else [weight]
+
+    def run(x: Array, source: Array, target: Array, weight: Array | None = None) -> Any:
+        return _reduce(x, source, target, weight, size, reduction)
+
+    return call_sharded(run, (None, *spec_of(x)[1:]), x, source, target, *weights)
 
 
 def segment_softmax(src: ArrayLike, index: ArrayLike, size: int | None = None) -> Array:
     """The softmax over the rows of ``src`` that have the same ``index``, column by column."""
     src = _floats("src", src)
     index, size = _index("index", index, size, len(src))
-    result: Array = _softmax(src, index, size)
-    return result
+    return call_sharded(lambda src, index: _softmax(src, index, size), spec_of(src), src, index)
 
 
 @partial(jax.jit, static_argnums=2)
@@ -156,7 +163,7 @@ def _weighted(messages: Any, weights: Any) -> Any:
 @partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def _max(size: int, dtype: Any, x: Array, source: Any, target: Array, weight: Any) -> Array:
     def keep_greater(total: Array, targets: Array, messages: Array) -> Array:
-        return total.at[targets].max(_as_compared(messages, dtype), mode="drop")
+        return scatter_max(*vary_together(total, targets, _as_compared(messages, dtype)))
 
     return _fold(keep_greater, -np.inf, size, x, source, target, weight)
 
@@ -184,6 +191,8 @@ def _max_jvp(size: int, dtype: Any, primals: Any, tangents: Any) -> tuple[Array,
 
 def _as_compared(messages: Array, dtype: Any) -> Array:
     """Rounded as a product in ``dtype`` would be. XLA may drop a plain cast and its inverse."""
+    if messages.dtype == dtype:
+        return messages
     info = jnp.finfo(dtype)  # type: ignore[no-untyped-call]
     return lax.reduce_precision(messages, info.nexp, info.nmant)
 
