@@ -130,7 +130,8 @@ def test_isolate_acts_once_and_merges_at_exit(tmp_path, store):
 def test_children_of_an_isolated_process(store):
     done = run(
         *python(
-            "import multiprocessing; from lanewise_miopen import isolate\n"
+            "import multiprocessing, warnings; from lanewise_miopen import isolate\n"
+            "warnings.filterwarnings('ignore', '.*multi-threaded', DeprecationWarning)\n"
             f"isolate({str(store)!r}); parent = os.environ[kit.DB]\n"
             "if not os.fork(): sys.exit()\n"
             "os.wait(); assert os.path.exists(parent)\n"

@@ -14,6 +14,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from kernel_testing import counted, threads
+from torch.utils import cpp_extension
 
 import lanewise_kernels.torch as lw
 
@@ -71,8 +72,10 @@ extern "C" void per_sample() {
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")
 def test_an_extension_that_keeps_the_gil_can_zero_in_parallel(tmp_path):
-    root, library = Path(torch.__file__).parent, tmp_path / "extension.so"
-    flags = ["-std=c++20", "-fopenmp", "-shared", "-fPIC", f"-I{root}/include", f"-L{root}/lib"]
+    library, flags = tmp_path / "extension.so", ["-std=c++20", "-fopenmp", "-shared", "-fPIC"]
+    # conda keeps the headers outside the package.
+    flags += [f"-I{folder}" for folder in cpp_extension.include_paths()]
+    flags += [f"-L{folder}" for folder in cpp_extension.library_paths()]
     build = ["g++", *flags, "-xc++", "-", "-ltorch_cpu", "-lc10", "-o", library]
     subprocess.run(build, input=EXTENSION, text=True, check=True)
     script = (
