@@ -91,7 +91,11 @@ def _highlights(title: str, found: Latest) -> Iterator[str]:
     """The whole steps, and everything that went badly."""
     steps, behind, missed, broken = [], [], [], []
     for section in sections(found.groups):
-        missed += [f"the mean of {section.title}" for mean in section.means if mean.met is False]
+        missed += [
+            f"the mean of {section.title}, {mean.goal}: {mean.measured}"
+            for mean in section.means
+            if mean.met is False
+        ]
         for row in section.rows:
             key = RowKey(section.group.name, row.workload, row.device)
             name = f"{key}{', noisy' if row.noisy else ''}"
