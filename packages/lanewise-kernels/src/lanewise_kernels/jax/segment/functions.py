@@ -124,21 +124,20 @@ def _fold(
     combine: Callable[..., Array],
     start: float,
     size: int,
-    xs: Any,
+    x: Array,
     source: Any,
     target: Array,
     weight: Any,
 ) -> Array:
-    """``total = combine(total, targets, messages)`` over chunks. ``xs`` may be a tree of arrays."""
-    first = jax.tree.leaves(xs)[0]
-    given = [first, target, *jax.tree.leaves((source, weight))]
-    total = vary_together(jnp.full((size, *first.shape[1:]), start, first.dtype), *given)[0]
-    edges, step = len(target), max(_FEWEST_EDGES_IN_A_CHUNK, len(first))
+    """``total = combine(total, targets, messages)`` over chunks."""
+    given = [x, target, *jax.tree.leaves((source, weight))]
+    total = vary_together(jnp.full((size, *x.shape[1:]), start, x.dtype), *given)[0]
+    edges, step = len(target), max(_FEWEST_EDGES_IN_A_CHUNK, len(x))
 
     def add(total: Array, chunk: Any) -> tuple[Array, None]:
         rows, targets, weights = chunk
-        messages = xs if rows is None else jax.tree.map(lambda x: take(x, rows), xs)
-        return combine(total, targets, _weighted(messages, weights)), None
+        messages = x if rows is None else take(x, rows)
+        return combine(total, targets, messages if weights is None else messages * weights), None
 
     if source is None or edges <= step:
         return add(total, (source, target, weight))[0]
@@ -149,15 +148,6 @@ def _fold(
 
     chunks = in_chunks(source), in_chunks(target, size), jax.tree.map(in_chunks, weight)
     return lax.scan(jax.checkpoint(add), total, chunks)[0]
-
-
-def _weighted(messages: Any, weights: Any) -> Any:
-    """For pairs of a value and its tangent, the pair of the product."""
-    if weights is None:
-        return messages
-    if not isinstance(messages, tuple):
-        return messages * weights
-    return messages[0] * weights[0], messages[1] * weights[0] + messages[0] * weights[1]
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0, 1))
@@ -180,12 +170,15 @@ def _max_jvp(size: int, dtype: Any, primals: Any, tangents: Any) -> tuple[Array,
     def count_ties(total: Array, targets: Array, messages: Array) -> Array:
         return index_add(total, targets, winning(targets, messages).astype(total.dtype))
 
-    def add_tangents(total: Array, targets: Array, pair: Any) -> Array:
-        return index_add(total, targets, jnp.where(winning(targets, pair[0]), pair[1], 0))
+    def add_winners(total: Array, targets: Array, messages: Array) -> Array:
+        return index_add(total, targets, jnp.where(winning(targets, messages), messages, 0))
+
+    def sum_of_winners(x: Array, weight: Any) -> Array:
+        return _fold(add_winners, 0, size, x, source, target, weight)
 
     ties = _fold(count_ties, 0, size, *lax.stop_gradient(primals))
-    weights = None if weight is None else (weight, tangents[3])
-    sums = _fold(add_tangents, 0, size, (x, tangents[0]), source, target, weights)
+    # JAX 0.8 can transpose a scan over tangents only if its own rule has made it.
+    _, sums = jax.jvp(sum_of_winners, (x, weight), (tangents[0], tangents[3]))
     return peaks, sums / jnp.maximum(ties, 1)
 
 
