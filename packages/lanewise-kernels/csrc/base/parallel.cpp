@@ -5,12 +5,12 @@
 
 #include <algorithm>
 #include <atomic>
+#include <bit>
 #include <chrono>
 #include <condition_variable>
 #include <exception>
 #include <fstream>
 #include <mutex>
-#include <optional>
 #include <sstream>
 #include <string>
 #include <system_error>
@@ -27,19 +27,19 @@ class Job {
   Job(int64_t tasks, int workers, TaskFn fn, void* context)
       : tasks_(tasks), workers_(workers), fn_(fn), context_(context) {}
 
-  // Takes tasks until none is left. Any number of threads may call it.
-  void work() noexcept {
+  // Takes tasks until none is left, and returns whether it got any. Any thread may call it.
+  bool work() noexcept {
     const int worker = next_worker_++;
-    if (worker >= workers_) return;
+    int64_t task = worker < workers_ ? next_task_++ : tasks_;
+    if (task >= tasks_) return false;
     try {
-      for (int64_t task; (task = next_task_++) < tasks_;) fn_(context_, task, worker);
+      for (; task < tasks_; task = next_task_++) fn_(context_, task, worker);
     } catch (...) {
       next_task_ = tasks_;
       if (!failed_.exchange(true)) error_ = std::current_exception();
     }
+    return true;
   }
-
-  int arrived() const { return next_worker_; }
 
   void rethrow() const {
     if (error_) std::rethrow_exception(error_);
@@ -61,7 +61,7 @@ class Pool {
  public:
   void run(Job& job, int helpers) {
     std::unique_lock in_use(in_use_, std::try_to_lock);
-    if (!in_use) return job.work();  // Another caller already keeps the cores busy.
+    if (!in_use) return void(job.work());  // Another caller already keeps the cores busy.
     grow(helpers);
     {
       std::lock_guard lock(mutex_);
@@ -145,8 +145,9 @@ OpenMpParallel loaded_openmp() {
   return entry;
 }
 
-// OpenMP waits for every thread of its team, even one that another process keeps off its core until
-// the work is done. Our pool does not, so it takes over for a while when that has happened twice.
+// OpenMP's threads wait for one another by spinning. Where another process takes a core, two of them
+// share one, and each loop lasts whole time slices longer than its work. Our pool sleeps instead,
+// and does not wait for a thread that took no task. So it takes over while loops end late.
 class BorrowedTeam {
  public:
   bool is_held_up() const { return Clock::now() < avoided_until_.load(); }
@@ -154,30 +155,35 @@ class BorrowedTeam {
   void run(Job& job, int threads) {
     struct Region {
       Job& job;
-      int threads;
-      std::thread::id caller = std::this_thread::get_id();
-      std::optional<Clock::time_point> waits_since = {};
-    } region{job, threads};
+      std::atomic<Clock::time_point> work_ended{};
+    } region{job};
     const auto work = [](void* context) {
       Region& region = *static_cast<Region*>(context);
-      region.job.work();
-      if (std::this_thread::get_id() == region.caller && region.job.arrived() < region.threads) {
-        region.waits_since = Clock::now();
-      }
+      if (region.job.work()) region.work_ended = Clock::now();
     };
     // Always the full team: GNU OpenMP ends the threads that a smaller one leaves out.
     loaded_openmp()(work, &region, threads, 0);
-    const auto now = Clock::now();
-    if (region.waits_since && now - *region.waits_since > kLate) {
-      if (now - last_late_.exchange(now) < kRepeatedWithin) avoided_until_ = now + kAvoidedFor;
-    }
+    record(Clock::now() - region.work_ended.load() > kLate);
   }
 
  private:
+  // Callers may race here, which at worst loses one loop's record.
+  void record(bool late) {
+    const uint8_t recent = late_loops_ << 1 | late;
+    late_loops_ = recent;
+    if (!recent) avoided_for_ = kFirstAvoidedFor;
+    if (!late || std::popcount(recent) < 2) return;
+    // Each new try costs a time slice or two, so tries get rarer for as long as they fail.
+    avoided_until_ = Clock::now() + avoided_for_.load();
+    avoided_for_ = std::min(2 * avoided_for_.load(), kLongestAvoidedFor);
+  }
+
   // Waking a thread on an idle core takes a tenth of this; a time slice takes longer.
   static constexpr auto kLate = 750us;
-  static constexpr auto kRepeatedWithin = 100ms, kAvoidedFor = 500ms;
-  std::atomic<Clock::time_point> last_late_{}, avoided_until_{};
+  static constexpr Clock::duration kFirstAvoidedFor = 250ms, kLongestAvoidedFor = 4s;
+  std::atomic<uint8_t> late_loops_{0};  // A bit for each of the last eight.
+  std::atomic<Clock::duration> avoided_for_{kFirstAvoidedFor};
+  std::atomic<Clock::time_point> avoided_until_{};
 } borrowed;
 
 }  // namespace
