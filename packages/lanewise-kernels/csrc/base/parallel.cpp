@@ -2,6 +2,7 @@
 
 #include <dlfcn.h>
 #include <pthread.h>
+#include <sched.h>
 
 #include <algorithm>
 #include <atomic>
@@ -56,6 +57,18 @@ class Job {
   std::exception_ptr error_;
 };
 
+// When no core is idle, Linux wakes a thread beside its waker, where it can only take turns with it.
+// A share of any other core is worth more. The thread's affinity is as before on return.
+void move_away_from(int core) {
+  cpu_set_t allowed;
+  if (core < 0 || sched_getcpu() != core || sched_getaffinity(0, sizeof allowed, &allowed)) return;
+  cpu_set_t others = allowed;
+  CPU_CLR(core, &others);
+  if (sched_setaffinity(0, sizeof others, &others) == 0) {
+    sched_setaffinity(0, sizeof allowed, &allowed);
+  }
+}
+
 // Threads of our own, for callers without OpenMP and for forked children. Never destroyed.
 class Pool {
  public:
@@ -66,6 +79,7 @@ class Pool {
     {
       std::lock_guard lock(mutex_);
       job_ = &job;
+      callers_core_ = sched_getcpu();
       seats_ = helpers;
     }
     wake_.notify_all();
@@ -101,6 +115,11 @@ class Pool {
       spin_until([&] { return seats_ > 0; });
       std::unique_lock lock(mutex_);
       wake_.wait(lock, [&] { return seats_ > 0; });
+      const int callers_core = callers_core_;
+      lock.unlock();
+      move_away_from(callers_core);
+      lock.lock();
+      if (seats_ == 0) continue;
       --seats_;
       ++working_;
       Job* job = job_;
@@ -115,7 +134,7 @@ class Pool {
   std::condition_variable wake_, done_;
   Job* job_ = nullptr;
   std::atomic<int> seats_{0}, working_{0};
-  int size_ = 0;
+  int size_ = 0, callers_core_ = -1;
 };
 
 // Whether this process was forked before this library was loaded (the kernel's PF_FORKNOEXEC).
