@@ -8,6 +8,7 @@
 #include <cstring>
 
 #include "base/dtype.h"
+#include "base/prefetch.h"
 
 #if defined(__AVX2__)
 // GCC 12 warns about the undefined vectors inside its own AVX-512 intrinsics.

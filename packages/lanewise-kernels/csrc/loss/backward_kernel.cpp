@@ -46,13 +46,13 @@ LANEWISE_INLINE void map_line(const T* from, int64_t stride, T* to, int64_t coun
     for (int64_t i = 0; i < count; ++i) to[i] = from[i * stride];
     from = to;
   }
-  prefetch(from, count - 1 + ahead);
+  prefetch<Cache::kL2>(from, count - 1 + ahead);
   if (count < kStep) return store(to, fn(load(from, count), 0), count);
   // The last vector may overlap the one before it, so it is read before anything is written.
   const Vec<T> last = load(from + count - kStep);
   for (int64_t i = 0; i + kStep < count; i += kStep) {
-    prefetch(from, i + ahead);
-    prefetch(to, i + ahead);
+    prefetch<Cache::kL2>(from, i + ahead);
+    prefetch<Cache::kL2>(to, i + ahead);
     store(to + i, fn(load(from + i), i));
   }
   store(to + count - kStep, fn(last, count - kStep));
@@ -129,7 +129,7 @@ void across_rows(const loss::BackwardJob& job, const Block<A>& block, const Fact
     for (int64_t c = 0; c < problem.classes; ++c, to += gradient_strides.classes) {
       if (!problem.softmax) {
         for (int i = 0; i < length; i += kLanes<T>) {
-          prefetch(to, i + 2 * gradient_strides.classes);
+          prefetch<Cache::kL2>(to, i + 2 * gradient_strides.classes);
           store_some(to + i, at_label(row + i, c), length - i);
         }
         continue;

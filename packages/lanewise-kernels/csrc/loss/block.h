@@ -22,16 +22,6 @@ LANEWISE_INLINE void store_some(T* to, Vec<T> values, int left) {
   left >= kLanes<T> ? store(to, values) : store(to, values, left);
 }
 
-// L1 serves a stream best. L2 can wait for more lines at once, which scattered reads need.
-enum class Cache { kL2 = 2, kL1 = 3 };
-
-// Asks for the cache line `offset` elements on. It need not exist.
-template <Cache kInto = Cache::kL2, class T>
-LANEWISE_INLINE void prefetch(const T* from, uint64_t offset) {
-  const uintptr_t address = reinterpret_cast<uintptr_t>(from) + offset * sizeof(T);
-  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, static_cast<int>(kInto));
-}
-
 // Calls `fn` with the problem's targets, as a pointer to their type.
 template <class Fn>
 decltype(auto) with_targets(const loss::Problem& problem, Fn fn) {

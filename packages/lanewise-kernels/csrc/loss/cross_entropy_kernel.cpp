@@ -70,7 +70,7 @@ LANEWISE_INLINE void scan_row(const T* scores, int64_t classes, Softmax<A>& stat
 
     Vec<T> sums{}, spreads{};
     for (c = begin; c + kStep <= end; c += kStep) {
-      prefetch(scores, c + 2 * kPieceClasses);
+      prefetch<Cache::kL2>(scores, c + 2 * kPieceClasses);
       const Vec<T> x = load(scores + c);
       sums += exp_nonpositive<A>(x - peak);
       if constexpr (kSmooth) spreads += load(state.shares + c) * (anchor - x);
@@ -123,7 +123,7 @@ void scan_columns(const T* scores, int64_t class_stride, int64_t begin, int grou
   int i = 0;
   for (; i + kLanes<T> <= length; i += kLanes<T>) {
     take(i, [&](const T* from) {
-      prefetch(from, ahead);
+      prefetch<Cache::kL2>(from, ahead);
       return load(from);
     });
   }
@@ -142,7 +142,7 @@ void scan_through_copy(const Block<A>& block, Softmax<A>& state) {
       const T* scores =
           static_cast<const T*>(problem.scores) + offset(strides) + begin * strides.classes;
       for (int i = 0; i < length; ++i, scores += strides.inner) {
-        prefetch(scores, loss::kBlockRows * strides.inner);
+        prefetch<Cache::kL2>(scores, loss::kBlockRows * strides.inner);
 #pragma GCC unroll 8
         for (int k = 0; k < kClassGroup; ++k) {
           if (k < group) tile[k][row + i] = scores[k * strides.classes];

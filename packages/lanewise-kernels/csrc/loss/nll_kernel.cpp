@@ -29,12 +29,12 @@ loss::Totals sum_rows(const loss::ForwardJob& job, const Rows& block, const Targ
         return rows * strides.inner + uint64_t(targets[i + rows]) * class_stride;
       };
       if constexpr (kAdjacent) {
-        prefetch<Cache::kL1>(scores, score_ahead(far));
+        prefetch(scores, score_ahead(far));
       } else {
         prefetch<Cache::kL2>(scores, score_ahead(far));
-        prefetch<Cache::kL1>(scores, score_ahead(near));
+        prefetch(scores, score_ahead(near));
       }
-      prefetch<Cache::kL1>(targets, i + 3 * kRowsAhead);
+      prefetch(targets, i + 3 * kRowsAhead);
       const int64_t target = targets[i];
       A weight = 0, loss = 0;
       if (target != ignored) {

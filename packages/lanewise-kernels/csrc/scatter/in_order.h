@@ -36,6 +36,33 @@ struct Entries {
   int64_t surplus = 0;  // Entries past the last whose keys may be read, to prefetch for them.
 };
 
+constexpr int kSideBySide = 4;
+template <class T>
+constexpr int kLine = 64 / sizeof(T);
+
+// Adds the next few rows a cache line of each at a time, because memory serves several streams
+// faster than one. Each sum still receives its terms in order.
+template <class T>
+LANEWISE_INLINE void add_side_by_side(int64_t first, int64_t ahead, int64_t width, Acc<T> alpha,
+                                      auto row, auto sum) {
+  const T* rows[kSideBySide];
+  Acc<T>* sums[kSideBySide];
+  Coming<T, Acc<T>> coming[kSideBySide];
+  for (int j = 0; j < kSideBySide; ++j) {
+    rows[j] = row(first + j);
+    sums[j] = sum(first + j);
+    coming[j] = {row(first + j + ahead), sum(first + j + ahead)};
+  }
+  for (int64_t c = 0; c < width; c += kLine<T>) {
+#pragma GCC unroll 4
+    for (int j = 0; j < kSideBySide; ++j) {
+      coming[j].fetch(c);
+      if constexpr (sizeof(T) == 2) prefetch(coming[j].target + c + kLine<float>);
+      add_row(sums[j] + c, rows[j] + c, kLine<T>, alpha);
+    }
+  }
+}
+
 // A width of 0 means the slice's own. kDense promises that both row strides equal the width.
 template <int kWidth, bool kOffsets, bool kDense = (kWidth > 0), class T>
 void add_entries(const Slice<T> slice, const Sums<T> sums, const Entries entries) {
@@ -51,6 +78,11 @@ void add_entries(const Slice<T> slice, const Sums<T> sums, const Entries entries
   const int64_t prefetch_end = std::min(entries.size, entries.size + entries.surplus - ahead);
   int64_t i = 0;
   if constexpr (kWidth == 0) {
+    const int64_t far = std::max<int64_t>(ahead, kSideBySide);
+    const int64_t groups_end = std::min(entries.size, entries.size + entries.surplus - far);
+    for (; width % kLine<T> == 0 && i + kSideBySide <= groups_end; i += kSideBySide) {
+      add_side_by_side<T>(i, far, width, slice.alpha, row, sum);
+    }
     for (; i < prefetch_end; ++i) {
       const Coming<T, Acc<T>> coming{row(i + ahead), sum(i + ahead)};
       add_row(sum(i), row(i), width, slice.alpha, coming);
@@ -67,7 +99,7 @@ void add_entries(const Slice<T> slice, const Sums<T> sums, const Entries entries
       prefetch_stream(row(i));
 #pragma GCC unroll 16
       for (int j = 0; j < kStep; ++j) {
-        __builtin_prefetch(sum(i + j + ahead));
+        prefetch(sum(i + j + ahead));
         add_row(sum(i + j), row(i + j), width, slice.alpha);
       }
     }
@@ -89,6 +121,14 @@ void add_single_values(const Slice<T>& slice, Sums<T> sums, Entries entries) {
 constexpr int64_t kRun = 64;
 
 template <class T>
+LANEWISE_INLINE Acc<T> sum_of_run(const T* values) {
+  prefetch_stream(values, kRun * sizeof(T));
+  Vec<T> lanes = load(values);
+  for (int64_t j = kLanes<T>; j < kRun; j += kLanes<T>) lanes += load(values + j);
+  return sum_lanes(lanes);
+}
+
+template <class T>
 void add_runs_and_single_values(const Slice<T>& slice, Sums<T> sums, Entries entries) {
   const Key* keys = entries.keys;
   int64_t done = 0;
@@ -103,14 +143,8 @@ void add_runs_and_single_values(const Slice<T>& slice, Sums<T> sums, Entries ent
     for (int64_t j = 0; j < kRun; ++j) differences |= keys[i + j] ^ keys[i];
     if (differences) continue;
     if (done < i) add_singly_up_to(i);
-    Acc<T> total = kRun * widen(*slice.source);
-    if (slice.source_stride == 1) {
-      const T* values = slice.source + entries.first + i;
-      prefetch_stream(values, kRun * sizeof(T));
-      Vec<T> lanes = load(values);
-      for (int64_t j = kLanes<T>; j < kRun; j += kLanes<T>) lanes += load(values + j);
-      total = sum_lanes(lanes);
-    }
+    const Acc<T> total = slice.source_stride ? sum_of_run(slice.source + entries.first + i)
+                                             : kRun * widen(*slice.source);
     sums.data[keys[i] * sums.stride] += slice.alpha * total;
     done = i + kRun;
   }

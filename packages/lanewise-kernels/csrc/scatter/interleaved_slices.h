@@ -57,7 +57,7 @@ void sum_interleaved_slices(const Problem& problem, Window window, const Plan& p
     int64_t i = 0;
     for (; first.source_stride == 1 && i + N <= count; i += N) {
       for (int lane = 0; lane < N; ++lane) {
-        __builtin_prefetch(sources[lane] + i + 8 * N);
+        prefetch(sources[lane] + i + 8 * N);
         square[lane] = load(sources[lane] + i);
       }
       transpose(square);

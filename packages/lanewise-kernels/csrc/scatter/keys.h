@@ -5,6 +5,7 @@
 #include <atomic>
 #include <string>
 
+#include "base/prefetch.h"
 #include "scatter/plan.h"
 
 namespace lanewise::scatter::LANEWISE_ISA {
@@ -15,7 +16,7 @@ constexpr int64_t kKeyBlock = 256;
 // The hardware's prefetcher stops at each 4 KiB page, so even plain streams are fetched ahead.
 inline void prefetch_stream(const void* at, int64_t bytes = 1) {
   const char* next_page = static_cast<const char*>(at) + 4096;
-  for (int64_t i = 0; i < bytes; i += 64) __builtin_prefetch(next_page + i);
+  for (int64_t i = 0; i < bytes; i += 64) prefetch(next_page + i);
 }
 
 struct Range {
@@ -53,12 +54,6 @@ class KeyReader {
       if (read(range, keys + range.begin)) dropped = true;
     });
     return dropped;
-  }
-
-  // Whether an entry within the bound of the one dense index array is its own key.
-  bool keys_are_the_index() const {
-    return problem_.indices.size() == 1 && problem_.indices[0].stride == 1 &&
-           window_.rows == problem_.rows && problem_.skipped_row < 0;
   }
 
  private:

@@ -81,7 +81,7 @@ Strategy choose(const Shape& s, const Problem& problem) {
     return Strategy::kPrivateCopies;
   }
   // Single values need no keys there, which repays a copy that is cached from far fewer entries.
-  const bool keyless = s.width == 1 && problem.indices.size() == 1 && problem.skipped_row < 0;
+  const bool keyless = s.width == 1 && needs_no_keys(problem);
   if (keyless && s.outer == 1 && 4 * s.count >= s.threads * s.rows &&
       sums_bytes * s.threads <= kCachedBytes / 4 &&
       s.arrays_that_fit(s.rows + 1, 28) >= s.threads) {
@@ -101,6 +101,12 @@ Strategy choose(const Shape& s, const Problem& problem) {
 }
 
 }  // namespace
+
+bool needs_no_keys(const Problem& problem) {
+  const IndexColumn &first = problem.indices.front(), &last = problem.indices.back();
+  return problem.indices.size() <= 2 && first.stride == 1 && last.stride == 1 &&
+         first.is_int64 == last.is_int64 && problem.skipped_row < 0;
+}
 
 Plan make_plan(const Problem& problem, int64_t rows, const Options& options) {
   const bool parallel = problem.outer * problem.count * problem.width >= options.parallel_from;

@@ -27,6 +27,9 @@ struct Plan {
   Team team;
 };
 
+// Whether the index is one or two dense arrays of one type, and no row is skipped.
+bool needs_no_keys(const Problem& problem);
+
 Plan make_plan(const Problem& problem, int64_t rows, const Options& options);
 
 LANEWISE_DECLARE_PER_ISA(void run(const Problem&, Window, const Plan&))

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "base/memory.h"
+#include "base/prefetch.h"
 
 namespace lanewise::scatter {
 
@@ -40,7 +41,7 @@ Entry* radix_sort(Entry* entries, Entry* spare, int64_t count, Key largest_key, 
     parallel_for(team, chunks, [&](int64_t chunk, int) {
       for_each_entry(chunk, [to = spare](Entry entry, uint32_t& next) {
         // There are too many streams for the hardware to follow, and stores wait in order.
-        __builtin_prefetch(to + next + 8, 1);
+        prefetch(to + next + 8);
         to[next++] = entry;
       });
     });

@@ -81,8 +81,8 @@ struct Coming {
   const U* target;
 
   LANEWISE_INLINE void fetch(int64_t column) const {
-    __builtin_prefetch(source + column);
-    __builtin_prefetch(target + column);
+    prefetch(source + column);
+    prefetch(target + column);
   }
 };
 
@@ -189,7 +189,7 @@ int64_t add_listed_sums(T* dest, const Acc<T>* sums, int64_t size) {
       const uint64_t positions = kLanesIn[lanes] + c * 0x0101010101010101;
       std::memcpy(named + found, &positions, 8);
       found += std::popcount(lanes);
-      __builtin_prefetch(dest + c + 2 * kBlock);
+      prefetch(dest + c + 2 * kBlock);
     }
     if (found == kBlock) {
       add_row(dest, sums, kBlock);

@@ -26,10 +26,10 @@ LANEWISE_INLINE void add_group(const Group<T, N>& group, Acc<T>* sums, int64_t w
                                Acc<T> alpha) {
   const auto fetch = [&](int64_t c) __attribute__((always_inline)) {
 #pragma GCC unroll 4
-    for (int j = 0; j < N; ++j) __builtin_prefetch(group.later_rows[j] + c);
+    for (int j = 0; j < N; ++j) prefetch(group.later_rows[j] + c);
     if (!kEnds && !group.later_runs_end) return;
 #pragma GCC unroll 4
-    for (int j = 0; j < N; ++j) __builtin_prefetch(group.later_dests[j] + c);
+    for (int j = 0; j < N; ++j) prefetch(group.later_dests[j] + c);
   };
   const auto add = [&](int64_t c, auto... count) __attribute__((always_inline)) {
     Vec<T> total = load(sums + c);

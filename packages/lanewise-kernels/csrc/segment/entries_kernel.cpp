@@ -19,8 +19,8 @@ struct Softmax {
     return {splat<T>(std::numeric_limits<Acc<T>>::lowest()), Vec<T>{}};
   }
   LANEWISE_INLINE void fetch(int64_t at) const {
-    __builtin_prefetch(values + at);
-    __builtin_prefetch(out + at, 1);
+    prefetch(values + at);
+    prefetch(out + at);
   }
   LANEWISE_INLINE void add(State& state, At at, auto lanes) const {
     const Vec<T> value = lanes.read(values + at.row + at.column);
@@ -53,9 +53,9 @@ struct SoftmaxBackward {
 
   LANEWISE_INLINE State start() const { return State{}; }
   LANEWISE_INLINE void fetch(int64_t at) const {
-    __builtin_prefetch(output + at);
-    __builtin_prefetch(grad + at);
-    __builtin_prefetch(out + at, 1);
+    prefetch(output + at);
+    prefetch(grad + at);
+    prefetch(out + at);
   }
   LANEWISE_INLINE void add(State& dot, At at, auto lanes) const {
     dot += lanes.read(output + at.row + at.column) * lanes.read(grad + at.row + at.column);
@@ -80,8 +80,8 @@ struct Received {
       : shares(static_cast<const Share*>(s.rows)), extremes(static_cast<const T*>(s.extremes)) {}
 
   LANEWISE_INLINE void fetch(int64_t at) const {
-    __builtin_prefetch(shares + at);
-    if (kMasked) __builtin_prefetch(extremes + at);
+    prefetch(shares + at);
+    if (kMasked) prefetch(extremes + at);
   }
   // A product and not a choice, so that a share which is not finite reaches all, as in torch.
   LANEWISE_INLINE Vec<T> by(Vec<T> message, int64_t at, auto lanes) const {
@@ -139,15 +139,15 @@ void dots_run(const Received<T, kMasked> received, const Messages m, const Segme
       std::fill_n(out + entry * m.heads, m.heads, 0);
       continue;
     }
-    __builtin_prefetch(m.gather + entry_at(i + 2 * ahead));
-    __builtin_prefetch(out + entry_at(i + ahead) * m.heads, 1);
+    prefetch(m.gather + entry_at(i + 2 * ahead));
+    prefetch(out + entry_at(i + ahead) * m.heads);
     const T* row = rows.values + m.gather[entry] * width;
     const T* coming = rows.values + m.gather[entry_at(i + ahead)] * width;
     for (int64_t head = 0; head < m.heads; ++head) {
       const Acc<T> weight = kMasked ? rows.weight(entry, head) : 1;
       Vec<T> dot{};
       const auto add = [&]<int>(int64_t column, auto lanes) {
-        __builtin_prefetch(coming + column);
+        prefetch(coming + column);
         const Vec<T> value = lanes.read(row + column);
         dot += value * received.by(rows.rounded(weight * value), key * width + column, lanes);
       };

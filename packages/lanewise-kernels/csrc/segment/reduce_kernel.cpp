@@ -18,10 +18,10 @@ struct ToRows {
         initial(static_cast<const T*>(r.initial)),
         includes(r.initial && r.include_initial) {}
 
-  LANEWISE_INLINE void fetch(int64_t at) const { __builtin_prefetch(rows.values + at); }
+  LANEWISE_INLINE void fetch(int64_t at) const { prefetch(rows.values + at); }
 
   // Stores that miss the cache would fill the queue, and hold up the loads behind them.
-  LANEWISE_INLINE void fetch_result(int64_t at) const { __builtin_prefetch(out + at + 512, 1); }
+  LANEWISE_INLINE void fetch_result(int64_t at) const { prefetch(out + at + 512); }
 
   LANEWISE_INLINE void finish_empty(int64_t at, auto lanes) const {
     if (initial != out) lanes.write(out + at, initial ? lanes.read(initial + at) : Vec<T>{});
@@ -133,8 +133,8 @@ struct Winners : Sum<T> {
         extremes(static_cast<const T*>(s.extremes)) {}
 
   LANEWISE_INLINE void fetch(int64_t at) const {
-    __builtin_prefetch(shares + at);
-    __builtin_prefetch(extremes + at);
+    prefetch(shares + at);
+    prefetch(extremes + at);
   }
   LANEWISE_INLINE void add(Vec<T>& sum, At at, auto lanes) const {
     const Rows<T>& rows = this->rows;

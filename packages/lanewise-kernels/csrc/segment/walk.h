@@ -262,7 +262,7 @@ class Walk {
     const Rows<T> typed(messages_);
     for (int64_t i = 0; i < size; ++i) {
       rows[i] = (gather ? gather[entries[i]] : entries[i]) * width;
-      __builtin_prefetch(typed.weights + entries[i] * typed.weight_stride);
+      prefetch(typed.weights + entries[i] * typed.weight_stride);
     }
     std::fill_n(rows + size, ahead, size ? rows[size - 1] : 0);
     for (int64_t i = 0; i < std::min(ahead, size); ++i) {

@@ -18,8 +18,8 @@ from lanewise_kernels.scatter.cpu import scatter_add_
 from lanewise_kernels.scatter.cpu_plan import ScatterCpuTuning
 
 STRATEGIES = ["private_copies", "row_owners", "interleaved_slices", "sorted_segments"]
-# 1 to 4 and 8 have loops of their own; the rest leave each kind of tail after whole vectors.
-WIDTHS = [1, 2, 3, 4, 8, 7, 16, 31, 100]
+# 1 to 4, 8 and whole cache lines have loops of their own; the rest leave each kind of tail.
+WIDTHS = [1, 2, 3, 4, 8, 7, 16, 64, 31, 100]
 
 
 @pytest.fixture
@@ -102,6 +102,36 @@ def test_a_histogram_with_runs_and_one_unusual_index(index_dtype, position):
     index[position] = -2
     add()
     assert torch.equal(dest, torch.zeros_like(dest).index_add(1, index % rows, source))
+
+
+@pytest.mark.usefixtures("isa", "always_parallel")
+@pytest.mark.parametrize("index_dtype", [torch.int32, torch.int64], ids=dtype_id)
+@pytest.mark.parametrize(("bounds", "width"), [((5, 7), 1), ((5,), 2), ((5,), 3), ((5,), 8)])
+def test_each_dense_index_array_is_checked_where_it_lies(index_dtype, bounds, width):
+    count = 20_000
+    arrays = [torch.randint(bound, (count,), dtype=index_dtype) for bound in bounds]
+    for array in arrays:
+        array[256:1024] = 3
+    arrays[0][1024:2048] = 1  # A run in one array alone is no run of rows.
+    arrays[-1][2048:3072] = 2
+    source = torch.randint(8, (count, width)).float()
+    dest = torch.zeros(*bounds, width)
+
+    def add():
+        flat = dest.view(1, -1, width)
+        scatter_add_(
+            flat, arrays, bounds, source[None], wrap_negative=True, strategy="private_copies"
+        )
+
+    for array, bound in zip(arrays, bounds, strict=True):
+        for where in (slice(5000, 5001), slice(6144, 6208)):
+            array[where] = bound
+            with pytest.raises(IndexError, match=f"index {bound} "):
+                add()
+            assert not dest.any()
+            array[where] = -2
+    add()
+    assert torch.equal(dest, torch.zeros_like(dest).index_put_(arrays, source, accumulate=True))
 
 
 SHAPES = [
