@@ -24,13 +24,13 @@ def _row(
     target: Target,
     function: str,
     *arguments: float,
+    full_only: bool = True,  # Most take half a minute on two cores.
 ) -> Workload:
     def measure(run: Run) -> Measurement:
         measure_it = getattr(import_module("benchmarks.families.loss.head_race"), function)
         measurement: Measurement = measure_it(run, *arguments)
         return measurement
 
-    full_only = function != "measure_step"  # Each takes half a minute on two cores.
     return Workload(name, measure, detail, [target], devices=("cpu", "gpu"), full_only=full_only)
 
 
@@ -54,6 +54,7 @@ GROUP = Group(
             "step-distilgpt2",
             "a training step after lw.fuse; 4 x 128 tokens, 60% of the labels masked",
             *(faster(1.4, than=STOCK), "measure_step"),
+            full_only=False,
         ),
     ],
     description="`lw.linear_cross_entropy` beside a linear layer followed by `F.cross_entropy`. "
