@@ -57,8 +57,8 @@ class Job {
   std::exception_ptr error_;
 };
 
-// When no core is idle, Linux wakes a thread beside its waker, where it can only take turns with it.
-// A share of any other core is worth more. The thread's affinity is as before on return.
+// When no core is idle, Linux wakes a thread beside its waker, where it can only take turns with
+// it. A share of any other core is worth more. The thread's affinity is as before on return.
 void move_away_from(int core) {
   cpu_set_t allowed;
   if (core < 0 || sched_getcpu() != core || sched_getaffinity(0, sizeof allowed, &allowed)) return;
@@ -164,9 +164,9 @@ OpenMpParallel loaded_openmp() {
   return entry;
 }
 
-// OpenMP's threads wait for one another by spinning. Where another process takes a core, two of them
-// share one, and each loop lasts whole time slices longer than its work. Our pool sleeps instead,
-// and does not wait for a thread that took no task. So it takes over while loops end late.
+// OpenMP's threads wait for one another by spinning. Where another process takes a core, two of
+// them share one, and each loop lasts whole time slices longer than its work. Our pool sleeps
+// instead, and does not wait for a thread that took no task. So it takes over while loops end late.
 class BorrowedTeam {
  public:
   bool is_held_up() const { return Clock::now() < avoided_until_.load(); }
