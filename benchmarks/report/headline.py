@@ -1,6 +1,6 @@
 """The figures of the README and of the site's front page, from the reference run."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from statistics import geometric_mean
 
 from benchmarks.report import charts, figures, kinds
@@ -11,6 +11,7 @@ from benchmarks.storage import merged
 from benchmarks.targets import FASTEST, STOCK
 
 START, END = "<!-- headline:start -->", "<!-- headline:end -->"
+CHART_START, CHART_END = "<!-- chart:start -->", "<!-- chart:end -->"
 CHART = "docs/_static/headline.svg"
 
 _HUGE_PAGES, _COMPILE = "-huge-pages", "torch.compile"
@@ -19,30 +20,53 @@ _WRAPPERS = ("miopen.", "migraphx.", "capture.")
 
 
 def with_headline(page: str, record: Record, chart_path: str = CHART) -> str:
-    """``page`` with whatever stood between its two markers replaced."""
-    before, started, rest = page.partition(START)
-    _, ended, after = rest.partition(END)
-    if not (started and ended):
-        raise UsageError(f"README.md needs the lines {START} and {END}, in that order")
-    blocks = "\n\n".join(_blocks(record, chart_path))
-    return f"{before}{START}\n\n{blocks}\n\n{END}{after}"
+    """``page`` with whatever stood between each pair of its markers replaced."""
+    page = _filled(page, CHART_START, CHART_END, _first_screen(record, chart_path))
+    return _filled(page, START, END, _tables(record))
 
 
 def chart(record: Record) -> str:
     """The picture that belongs at `CHART`."""
-    gains = [(name, speedup(row.measurement, STOCK) or 0) for name, row in _steps(record)]
-    return charts.picture("Speed-up of a whole step (the tick is 1x)", gains)
+    memory = {
+        (row.workload.removeprefix("memory-"), row.device): 1 / saving
+        for section in _measured(record)
+        for row in section.rows
+        if row.workload.startswith("memory-") and (saving := speedup(row.measurement, STOCK))
+    }
+    return charts.picture(
+        [
+            charts.Step(
+                name,
+                speedup(row.measurement, STOCK) or 0,
+                memory.get((row.workload.removeprefix("step-"), row.device)),
+            )
+            for name, row in _steps(record)
+        ]
+    )
 
 
-def _blocks(record: Record, chart_path: str) -> Iterator[str]:
+def _filled(page: str, start: str, end: str, blocks: Iterable[str]) -> str:
+    before, started, rest = page.partition(start)
+    _, ended, after = rest.partition(end)
+    if not (started and ended):
+        raise UsageError(f"README.md needs the lines {start} and {end}, in that order")
+    return "\n\n".join([before + start, *blocks, end + after])
+
+
+def _first_screen(record: Record, chart_path: str) -> Iterator[str]:
+    if _steps(record):
+        yield f"Whole training steps against plain PyTorch, on **{escape(hardware(record))}**:"
+        yield f"![Speed-up and peak memory, as in the tables under What you gain]({chart_path})"
+
+
+def _tables(record: Record) -> Iterator[str]:
     torch = escape(record.environment.facts.get("torch", "unknown"))
     yield (
-        f"Measured on **{escape(hardware(record))}**, with torch {torch}, at commit "
+        f"Measured on {escape(hardware(record))}, with torch {torch}, at commit "
         f"{record.commit[:8]}. *Stock* is the same work without Lanewise, and above 1x Lanewise "
         "is faster."
     )
     if steps := _steps(record):
-        yield f"![The speed-ups of the next table, as bars]({chart_path})"
         yield Table.of(
             {"Whole training step": name, **_beside_stock(row), "Speed-up": _spread([row], STOCK)}
             for name, row in steps
@@ -85,11 +109,12 @@ def _steps(record: Record) -> list[tuple[str, Row]]:
         if kinds.is_step(row) and kinds.is_timed(row) and speedup(row.measurement, STOCK)
     ]
     workloads = [(row.workload, row.device) for _, row in rows]
+    has_gpu = any(row.device != "cpu" for _, row in rows)
     return [
         (
             row.workload.removeprefix("step-")
             + (f", {group}" if workloads.count((row.workload, row.device)) > 1 else "")
-            + f" ({row.device.upper()})",
+            + (f" ({row.device.upper()})" if has_gpu else ""),
             row,
         )
         for group, row in rows

@@ -26,7 +26,9 @@ def table_rows(*records, **options):
 
 
 def figures_of(run):
-    return headline.with_headline(headline.START + headline.END, run)
+    return headline.with_headline(
+        headline.CHART_START + headline.CHART_END + headline.START + headline.END, run
+    )
 
 
 def test_a_partial_run_replaces_only_its_own_rows():
@@ -113,19 +115,21 @@ def test_the_headline_keeps_steps_tiny_calls_memory_and_huge_pages_apart():
         renamed(record([loss(1, 2)]), "loss.kernels-huge-pages"),
     )
     lines = figures_of(run).splitlines()
-    assert "| gcn (CPU) | 8.00 s | 4.00 s | 2.00x |" in lines
+    assert "| gcn | 8.00 s | 4.00 s | 2.00x |" in lines
     assert "| gcn (CPU) | 3.00 MiB | 1.00 MiB |" in lines
     assert "| Toy costs (CPU) | 1 | 4.00x | 8.00x |" in lines
     assert "| Toy costs (CPU), tiny calls | 1 | 0.250x | 0.500x |" in lines
     assert "| nll | 6.00x | 2.00x | 3.00x | 3.00x |" in lines
     assert "|" not in figures_of(record([]))
+    assert headline.CHART in figures_of(run).partition(headline.CHART_END)[0]
+    assert re.findall(r">([^<>]+)</text>", headline.chart(run))[3:] == ["gcn", "2.00x", "-67%"]
 
 
 def test_results_saved_by_the_release_still_show():
     run = storage.read(SAVED_BY_THE_RELEASE)
     text = page.render([run], False)
     assert all(f">{key.workload}<" in text for key, _ in run.rows())
-    assert "| graph-network (CPU) | 1.10 s | 581 ms | 1.76x |" in figures_of(run)
+    assert "| graph-network | 1.10 s | 581 ms | 1.76x |" in figures_of(run)
 
 
 @pytest.mark.parametrize(

@@ -39,7 +39,8 @@ version = "1"
 """
 _FILES = {
     ".gitignore": "__pycache__/\n/.asv/\n/docs/_build/\n",
-    "README.md": "Before\n<!-- headline:start -->\n<!-- headline:end -->\nAfter\n",
+    "README.md": "<!-- chart:start -->\n<!-- chart:end -->\n"
+    "Before\n<!-- headline:start -->\n<!-- headline:end -->\nAfter\n",
     "benchmarks/families/__init__.py": "",
     "docs/index.md": "# Toy\n\n```{toctree}\nresults\nbenchmarks\n```\n",
     "docs/benchmarks.md": "# Benchmarks\n",
