@@ -17,7 +17,7 @@ namespace lanewise::segment::LANEWISE_ISA {
 using namespace lanewise::LANEWISE_ISA;
 
 constexpr int64_t kMostEntries = 2048;  // Of a piece.
-constexpr int64_t kMostAhead = 32;
+constexpr int64_t kMostAhead = 64;
 // Entries that are folded one after another. Rounding errors grow with it.
 constexpr int64_t kLongestRun = 256;
 
@@ -26,9 +26,9 @@ inline int64_t piece_entries(int64_t width) {
   return std::clamp<int64_t>((1 << 16) / width, 64, kMostEntries);
 }
 
-// Rows to look ahead so that about 4 KiB are on their way.
+// Rows to look ahead so that about 8 KiB are on their way.
 inline int64_t rows_ahead(int64_t row_bytes) {
-  return std::clamp<int64_t>(4096 / row_bytes, 4, kMostAhead);
+  return std::clamp<int64_t>(8192 / row_bytes, 4, kMostAhead);
 }
 
 // The portable code is only a fallback, and not worth the time that long blocks take to compile.
