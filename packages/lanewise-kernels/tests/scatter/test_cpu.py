@@ -106,7 +106,7 @@ def test_a_histogram_with_runs_and_one_unusual_index(index_dtype, position):
 
 @pytest.mark.usefixtures("isa", "always_parallel")
 @pytest.mark.parametrize("index_dtype", [torch.int32, torch.int64], ids=dtype_id)
-@pytest.mark.parametrize(("bounds", "width"), [((5, 7), 1), ((5,), 2), ((5,), 3), ((5,), 8)])
+@pytest.mark.parametrize(("bounds", "width"), [((5, 7), 1), *(((5,), w) for w in (1, 2, 3, 8))])
 def test_each_dense_index_array_is_checked_where_it_lies(index_dtype, bounds, width):
     count = 20_000
     arrays = [torch.randint(bound, (count,), dtype=index_dtype) for bound in bounds]
@@ -123,13 +123,16 @@ def test_each_dense_index_array_is_checked_where_it_lies(index_dtype, bounds, wi
             flat, arrays, bounds, source[None], wrap_negative=True, strategy="private_copies"
         )
 
+    # One at a time, since the entries that follow an unusual index take another loop.
     for array, bound in zip(arrays, bounds, strict=True):
-        for where in (slice(5000, 5001), slice(6144, 6208)):
+        for where in (slice(100, 101), slice(256, 1024)):
+            usual = array[where].clone()
             array[where] = bound
             with pytest.raises(IndexError, match=f"index {bound} "):
                 add()
             assert not dest.any()
-            array[where] = -2
+            array[where] = usual
+    arrays[0][256:512] = arrays[-1][6000] = -2
     add()
     assert torch.equal(dest, torch.zeros_like(dest).index_put_(arrays, source, accumulate=True))
 
