@@ -11,7 +11,7 @@ from benchmarks.report.verdicts import speedup, standing
 from benchmarks.targets import FASTEST
 
 # In pixels. _LETTER is a generous width for one, and _FIGURES holds what follows the longest bar.
-_MARGIN, _LETTER, _LONGEST_BAR, _FIGURES, _ROW_HEIGHT = 10, 7, 100, 110, 22
+_MARGIN, _LETTER, _LONGEST_BAR, _FIGURES, _ROW_HEIGHT = 10, 8, 100, 110, 22
 
 
 def chart(section: Section) -> str | None:
