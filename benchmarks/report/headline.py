@@ -64,7 +64,8 @@ def _tables(record: Record) -> Iterator[str]:
     yield (
         f"Measured on {escape(hardware(record))}, with torch {torch}, at commit "
         f"{record.commit[:8]}. *Stock* is the same work without Lanewise, and above 1x Lanewise "
-        "is faster."
+        "is faster. The two take turns, and a speed-up is the median over the turns, so it can "
+        "differ from the ratio of the two times."
     )
     if steps := _steps(record):
         yield Table.of(
