@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <atomic>
 #include <bit>
+#include <cfenv>
 #include <chrono>
 #include <condition_variable>
 #include <exception>
@@ -23,16 +24,33 @@ namespace {
 using Clock = std::chrono::steady_clock;
 using namespace std::chrono_literals;
 
+// A thread inherits its creator's rounding and flushing of subnormals. XLA's threads flush and
+// torch's do not, and both share our pool, so a worker takes its caller's mode for each job.
+class FloatingPointMode {
+ public:
+  explicit FloatingPointMode(const std::fenv_t& wanted) {
+    std::fegetenv(&own_);
+    std::fesetenv(&wanted);
+  }
+  ~FloatingPointMode() { std::fesetenv(&own_); }
+
+ private:
+  std::fenv_t own_;
+};
+
 class Job {
  public:
   Job(int64_t tasks, int workers, TaskFn fn, void* context)
-      : tasks_(tasks), workers_(workers), fn_(fn), context_(context) {}
+      : tasks_(tasks), workers_(workers), fn_(fn), context_(context) {
+    std::fegetenv(&callers_mode_);
+  }
 
   // Takes tasks until none is left, and returns whether it got any. Any thread may call it.
   bool work() noexcept {
     const int worker = next_worker_++;
     int64_t task = worker < workers_ ? next_task_++ : tasks_;
     if (task >= tasks_) return false;
+    const FloatingPointMode mode(callers_mode_);
     try {
       for (; task < tasks_; task = next_task_++) fn_(context_, task, worker);
     } catch (...) {
@@ -51,6 +69,7 @@ class Job {
   const int workers_;
   const TaskFn fn_;
   void* const context_;
+  std::fenv_t callers_mode_;
   std::atomic<int64_t> next_task_{0};
   std::atomic<int> next_worker_{0};
   std::atomic<bool> failed_{false};
