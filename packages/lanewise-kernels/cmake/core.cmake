@@ -21,6 +21,8 @@ target_link_libraries(_core PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 set(isas portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   list(APPEND isas avx2 avx512)
+  # Here it serves only CPUs without AVX2, and at -O3 it takes longer to build than both others.
+  set(portable_flags -O2)
 endif()
 set(avx2_flags -mavx2 -mfma -mf16c -mbmi -mbmi2)
 set(avx512_flags ${avx2_flags} -mavx512f -mavx512bw -mavx512dq -mavx512vl
