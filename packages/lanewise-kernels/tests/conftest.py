@@ -1,5 +1,6 @@
 # ruff: noqa: E402
 import functools
+import importlib.util
 import os
 import re
 from pathlib import Path
@@ -78,6 +79,16 @@ def pytest_runtest_setup(item):
 def _no_saved_profile(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("LANEWISE_PROFILE_DIR", str(tmp_path_factory.mktemp("profiles")))
+        yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _quick_interpreter():
+    with pytest.MonkeyPatch.context() as patch:
+        if TRITON_RUNS_ON == "interpreter" and importlib.util.find_spec("triton"):
+            from quick_interpreter import skip_idle_work
+
+            skip_idle_work(patch)
         yield
 
 
