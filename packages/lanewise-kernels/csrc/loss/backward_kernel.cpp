@@ -66,23 +66,42 @@ void softmax_along_rows(const loss::BackwardJob& job, const Block<A>& block,
   const loss::Strides strides = job.problem.strides;
   const int64_t classes = job.problem.classes, step = job.gradient_strides.inner;
   const A* shares = factors.shares;
+  const auto formula = [&](int row) {
+    const A upstream = factors.upstream[row], at_label = factors.at_label[row];
+    const A peak = factors.peak[row], slope = factors.slope[row];
+    const int64_t label = block.label[row];
+    return [=](Vec<T> x, int64_t c) {
+      const UnsignedOf<A> lane = std::min<uint64_t>(label - c, kLanes<T>);
+      Vec<T> rest = lane_numbers<A>() == lane ? splat<A>(at_label) : Vec<T>{};
+      if constexpr (kSmooth) rest -= load(shares + c) * upstream;
+      return exp_nonpositive<A>(x - peak) * slope + rest;
+    };
+  };
   block.for_each_run([&](int row, int length, auto offset) {
     const T* from = static_cast<const T*>(job.problem.scores) + offset(strides);
     T* to = static_cast<T*>(job.gradient) + offset(job.gradient_strides);
-    for (int i = row; i < row + length; ++i, from += strides.inner, to += step) {
-      if (!block.counted[i]) {
-        std::memset(to, 0, classes * sizeof(T));
-        continue;
+    if (classes < kLanes<T> && strides.classes == 1) {
+      // A short row's vector reaches into the next row. Where the gradient overwrites the scores,
+      // each load would wait for the store before it, so many rows are read before any is written.
+      constexpr int kRows = 32;
+      for (int first = row; first < row + length; first += kRows) {
+        const int count = std::min(kRows, row + length - first);
+        Vec<T> results[kRows];
+        for (int i = 0; i < count; ++i, from += strides.inner) {
+          prefetch<Cache::kL2>(from, kAhead);
+          const Vec<T> result = formula(first + i)(load(from, classes), 0);
+          results[i] = splat<A>(block.counted[first + i]) != 0 ? result : Vec<T>{};
+        }
+        for (int i = 0; i < count; ++i, to += step) store(to, results[i], classes);
       }
-      const A upstream = factors.upstream[i], at_label = factors.at_label[i];
-      const A peak = factors.peak[i], slope = factors.slope[i];
-      const int64_t label = block.label[i];
-      map_line(from, strides.classes, to, classes, kAhead, [=](Vec<T> x, int64_t c) {
-        const UnsignedOf<A> lane = std::min<uint64_t>(label - c, kLanes<T>);
-        Vec<T> rest = lane_numbers<A>() == lane ? splat<A>(at_label) : Vec<T>{};
-        if constexpr (kSmooth) rest -= load(shares + c) * upstream;
-        return exp_nonpositive<A>(x - peak) * slope + rest;
-      });
+      return;
+    }
+    for (int i = row; i < row + length; ++i, from += strides.inner, to += step) {
+      if (block.counted[i]) {
+        map_line(from, strides.classes, to, classes, kAhead, formula(i));
+      } else {
+        std::memset(to, 0, classes * sizeof(T));
+      }
     }
   });
 }
