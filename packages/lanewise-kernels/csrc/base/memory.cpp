@@ -4,10 +4,16 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <atomic>
+#include <cstring>
 #include <mutex>
 #include <new>
 #include <vector>
+
+#if defined(__SSE2__)
+#include <emmintrin.h>
+#endif
 
 namespace lanewise {
 namespace {
@@ -84,6 +90,25 @@ void advise_huge_pages(void* data, size_t bytes) {
   // Only advice: a kernel without transparent huge pages refuses it, which costs speed alone.
   if (first < last) madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
 }
+
+#if defined(__SSE2__)
+void stream_copy(void* to, const void* from, size_t bytes) {
+  auto* target = static_cast<char*>(to);
+  const auto* source = static_cast<const char*>(from);
+  // Only whole lines, since the next copy may begin in the last one.
+  size_t done = std::min(bytes, -reinterpret_cast<uintptr_t>(to) % 64);
+  std::memcpy(target, source, done);
+  for (const size_t end = done + (bytes - done) / 64 * 64; done < end; done += sizeof(__m128i)) {
+    _mm_stream_si128(reinterpret_cast<__m128i*>(target + done),
+                     _mm_loadu_si128(reinterpret_cast<const __m128i*>(source + done)));
+  }
+  std::memcpy(target + done, source + done, bytes - done);
+}
+void finish_streaming() { _mm_sfence(); }
+#else
+void stream_copy(void* to, const void* from, size_t bytes) { std::memcpy(to, from, bytes); }
+void finish_streaming() {}
+#endif
 
 size_t peak_scratch_bytes() { return peak.exchange(in_use); }
 

@@ -1,4 +1,4 @@
-// Scratch memory and huge pages.
+// Scratch memory, huge pages and large copies.
 #pragma once
 
 #include <cstddef>
@@ -9,6 +9,11 @@ namespace lanewise {
 // Asks for huge pages wherever the range covers a whole one. Call it before the first write:
 // it makes a large fresh buffer several times cheaper to fault in.
 void advise_huge_pages(void* data, size_t bytes);
+
+// A memcpy that writes past the caches, and so does not first read what it overwrites. Call
+// `finish_streaming` before another thread reads the copy.
+void stream_copy(void* to, const void* from, size_t bytes);
+void finish_streaming();
 
 // The most scratch memory that was in use at once since the last call.
 size_t peak_scratch_bytes();

@@ -6,6 +6,7 @@
 #include <limits>
 #include <vector>
 
+#include "base/memory.h"
 #include "loss/kernels.h"
 
 namespace lanewise::loss {
@@ -18,6 +19,8 @@ constexpr int64_t kElementsPerTask = 1 << 15;
 constexpr int64_t kTasksPerThread = 4;
 // NLL's forward keeps nothing per row, so its blocks need not fit in L1.
 constexpr int64_t kNllBlockRows = 4096;
+// A copy of this size has left the caches by the time that the backward reads it.
+constexpr int64_t kStreamedFromBytes = 32 << 20;
 
 // Whether consecutive rows lie `strides.inner` apart all the way through.
 bool rows_are_evenly_spaced(const Problem& problem, Strides& strides) {
@@ -55,9 +58,12 @@ void for_each_block(int64_t rows, int64_t block_rows, int64_t row_elements, Team
 // While the kernel's pass has left them in the cache.
 void copy_rows(const Problem& problem, int64_t first, int64_t rows, void* copy) {
   const int64_t size = with_dtype(problem.dtype, []<class T>(T) { return sizeof(T); });
+  const bool streams = problem.rows() * problem.classes * size >= kStreamedFromBytes;
   const auto copy_run = [&](int64_t start, int64_t length) {
-    std::memcpy(static_cast<char*>(copy) + start * size,
-                static_cast<const char*>(problem.scores) + start * size, length * size);
+    void* to = static_cast<char*>(copy) + start * size;
+    const void* from = static_cast<const char*>(problem.scores) + start * size;
+    if (streams) return stream_copy(to, from, length * size);
+    std::memcpy(to, from, length * size);
   };
   const Strides strides = problem.strides;
   for (int64_t row = first, length; row < first + rows; row += length) {
@@ -69,6 +75,7 @@ void copy_rows(const Problem& problem, int64_t first, int64_t rows, void* copy) 
       for (int64_t c = 0; c < problem.classes; ++c) copy_run(start + c * strides.classes, length);
     }
   }
+  if (streams) finish_streaming();
 }
 
 class SmoothingShares {
