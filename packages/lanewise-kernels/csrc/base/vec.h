@@ -175,15 +175,19 @@ LANEWISE_INLINE void store(T* to, Vec<T> values) {
   std::memcpy(to, &packed, sizeof packed);
 }
 
-// Reads only the first `count` elements (0 to kLanes); the other lanes are zero.
+// Reads only the first `count` elements (0 to kLanes); the other lanes are zero. Lanes that are
+// masked off still wait for their cache line, so half a vector is used where it will do.
 template <class T>
 LANEWISE_INLINE Vec<T> load(const T* from, int count) {
 #if defined(__AVX512F__)
   const unsigned mask = (1u << count) - 1;
   if constexpr (sizeof(T) == 2) {
-    return unpack<T>((HalfBits)_mm256_maskz_loadu_epi16(mask, from));
+    return unpack<T>((HalfBits)(count > 8
+                                    ? _mm256_maskz_loadu_epi16(mask, from)
+                                    : _mm256_zextsi128_si256(_mm_maskz_loadu_epi16(mask, from))));
   } else if constexpr (sizeof(T) == 4) {
-    return _mm512_maskz_loadu_ps(mask, from);
+    return count > 8 ? _mm512_maskz_loadu_ps(mask, from)
+                     : _mm512_zextps256_ps512(_mm256_maskz_loadu_ps(mask, from));
   } else {
     return _mm512_maskz_loadu_pd(mask, from);
   }
@@ -229,7 +233,14 @@ LANEWISE_INLINE void store_lanes(T* to, Vec<T> values, unsigned mask) {
 template <class T>
 LANEWISE_INLINE void store(T* to, Vec<T> values, int count) {
 #if defined(__AVX512F__)
-  store_lanes(to, values, (1u << count) - 1);
+  const unsigned mask = (1u << count) - 1;
+  if (sizeof(T) == 8 || count > 8) {
+    store_lanes(to, values, mask);
+  } else if constexpr (sizeof(T) == 2) {
+    _mm_mask_storeu_epi16(to, mask, _mm256_castsi256_si128((__m256i)pack<T>(values)));
+  } else if constexpr (sizeof(T) == 4) {
+    _mm256_mask_storeu_ps(to, mask, _mm512_castps512_ps256(values));
+  }
 #else
   T padded[kLanes<T>];
   store(padded, values);

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "base/memory.h"
+#include "base/prefetch.h"
 #include "scatter/radix_sort.h"
 #include "segment/segment.h"
 
@@ -14,6 +15,8 @@ namespace {
 constexpr int64_t kBlock = 1 << 14;
 // Up to here one pass sorts faster than several, since its counters stay in the cache.
 constexpr int64_t kMostCounters = 1 << 19;
+// Stores that miss the cache are served one at a time, unless their lines were asked for.
+constexpr int64_t kEntriesAhead = 32;
 
 template <class Fn>
 void for_each_block(Team team, int64_t count, Fn fn) {
@@ -60,15 +63,18 @@ void counting_sort(const Segments& s, Team team) {
   const int64_t chunks = std::clamp<int64_t>(s.count / std::max(slots, kBlock), 1, team.threads);
   const int64_t pitch = slots + 16;  // No two chunks count in one cache line.
   const Scratch<int32_t> counters(chunks * pitch);
+  // `visit` gets an entry, its counter, and the counter of an entry that is soon to come.
   const auto for_each_entry = [&](int64_t chunk, auto visit) {
     int32_t* own = &counters[chunk * pitch];
     const int32_t* keys = s.keys;
     const int64_t end = s.count * (chunk + 1) / chunks;
-    for (int64_t i = s.count * chunk / chunks; i < end; ++i) visit(i, own[keys[i]]);
+    for (int64_t i = s.count * chunk / chunks; i < end; ++i) {
+      visit(i, own[keys[i]], own[keys[std::min(i + kEntriesAhead, end - 1)]]);
+    }
   };
   parallel_for(team, chunks, [&](int64_t chunk, int) {
     std::fill_n(&counters[chunk * pitch], slots, 0);
-    for_each_entry(chunk, [](int64_t, int32_t& counter) { ++counter; });
+    for_each_entry(chunk, [](int64_t, int32_t& counter, int32_t) { ++counter; });
   });
   for (int64_t key = 0, start = 0; key < slots; ++key) {
     s.offsets[key] = start;
@@ -77,7 +83,10 @@ void counting_sort(const Segments& s, Team team) {
     }
   }
   parallel_for(team, chunks, [&](int64_t chunk, int) {
-    for_each_entry(chunk, [order = s.order](int64_t i, int32_t& next) { order[next++] = i; });
+    for_each_entry(chunk, [order = s.order](int64_t i, int32_t& next, int32_t coming) {
+      prefetch(order, coming);
+      order[next++] = i;
+    });
   });
   for_each_block(team, s.count, [&](int64_t begin, int64_t end) {
     // Mark where each segment begins, then carry the marks forward: no branch to mispredict.
