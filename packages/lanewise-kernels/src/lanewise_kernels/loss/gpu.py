@@ -86,16 +86,15 @@ def prepare_forward(scores: Tensor, options: Options) -> Callable[..., None]:
     if plan.scan:
         arguments = _common_arguments(plan.scan, options, planes)
         arguments.update(span=plan.scan.span, splits=plan.scan.splits, units=plan.scan.units)
-        grid: int | tuple[int, int] = plan.scan.workgroups
         if plan.scan.layout == "wide":
-            kernel, grid, shift = cross_entropy_scan_wide, plan.scan.grid, planes.shift or 0
+            kernel, shift = cross_entropy_scan_wide, planes.shift or 0
             aligned = planes.shift is not None
             arguments.update(shift=shift, VECTOR=ALIGNMENT // planes.itemsize)
             del arguments["stride_class"]
         else:
             kernel, aligned = cross_entropy_scan_columns, _columns_in_vectors(plan.scan, planes)
             arguments.update(ROWS=plan.scan.tile_rows)
-        scan = Launcher(kernel, grid, device, ["scores", "copy"] * aligned, **arguments)
+        scan = Launcher(kernel, plan.scan.grid, device, ["scores", "copy"] * aligned, **arguments)
 
     rows = plan.reduce
     aligned = planes.dense if rows.layout == "tile" else _columns_in_vectors(rows, planes)

@@ -329,8 +329,9 @@ def cross_entropy_scan_columns(
 ) -> None:
     """``scan_columns`` over one span of classes, where the rows alone are too few or too long."""
     WIDE: tl.constexpr = partial.dtype.element_ty
-    for unit in range(tl.program_id(0).to(INDEX), units, tl.num_programs(0)):
-        tile, split = tl.cast(unit, INDEX) // splits, tl.cast(unit, INDEX) % splits
+    unit = own_unit(INDEX)
+    if unit < units:
+        tile, split = unit // splits, unit % splits
         row = tile * ROWS + tl.arange(0, ROWS)
         offsets = row_offsets(row, inner, stride_outer, stride_inner, FLAT)
         anchor = tl.full([ROWS], 0, WIDE)
