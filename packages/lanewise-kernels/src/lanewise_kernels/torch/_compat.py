@@ -66,9 +66,10 @@ def _later(name: str) -> Callable[[], Any]:
 def _member(name: str) -> Callable[..., Any]:
     """Of an object. It takes the feature that needs it, or else a default."""
     PRIVATE_NAMES.append(name)
+    attribute = name.rpartition(".")[2]
 
     def find(owner: Any, feature: str = "", default: Any = None) -> Any:
-        found = getattr(owner, name.rpartition(".")[2], default)
+        found = getattr(owner, attribute, default)
         if found is None and feature:
             raise UnsupportedTorchError(name, feature)
         return found

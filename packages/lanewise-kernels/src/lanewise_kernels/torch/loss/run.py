@@ -169,7 +169,7 @@ def _forward(options: Options, widen: bool, tensors: Any) -> Forward:
 def backward(options: Options, upstream: Tensor, *saved: Any, overwrite: bool = False) -> Tensor:
     """The gradient of the scores. After them come the targets, weights and both by-products."""
     input, target, weight, total_weight, statistics = saved
-    name = f"{options.loss.value}_backward"
+    name = "cross_entropy_backward" if options.softmax else "nll_loss_backward"
     require_storage(name, input if options.softmax else None, upstream, target, weight)
     gradient = input.detach() if overwrite else empty_gradient(input)
     if upstream.is_cpu != input.is_cpu:  # Autograd lets a scalar gradient stay on the CPU.
