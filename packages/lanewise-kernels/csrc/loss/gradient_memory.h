@@ -1,4 +1,4 @@
-// Memory for large gradients.
+// Memory for large gradients, and for the copies that they are computed from.
 #pragma once
 
 #include <cstddef>

@@ -2,7 +2,7 @@
 
 import torch
 
-from lanewise_kernels.native import WHY_MISSING, core
+from lanewise_kernels.native import REUSED_FROM_BYTES, WHY_MISSING, core
 
 # Twice a huge page, so that the buffer covers a whole one wherever it starts.
 LARGE_BYTES = 4 << 20
@@ -33,3 +33,11 @@ def on_huge_pages(fresh: torch.Tensor) -> torch.Tensor:
     if fresh.is_cpu and fresh.nbytes >= LARGE_BYTES and WHY_MISSING is None:
         core.advise_huge_pages(fresh.data_ptr(), fresh.nbytes)
     return fresh
+
+
+def on_reused_pages(fresh: torch.Tensor) -> torch.Tensor:
+    """The same, but a very large dense one takes over the last one's pages, and cannot grow."""
+    if not (fresh.is_cpu and fresh.nbytes >= REUSED_FROM_BYTES and WHY_MISSING is None):
+        return on_huge_pages(fresh)
+    storage = torch.from_numpy(core.gradient_memory(fresh.nbytes)).untyped_storage()
+    return fresh.set_(storage, 0, fresh.shape, fresh.stride())

@@ -4,10 +4,12 @@ import importlib
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-__all__ = ["MAX_SCATTER_INDICES", "WHY_MISSING", "core"]
+__all__ = ["MAX_SCATTER_INDICES", "REUSED_FROM_BYTES", "WHY_MISSING", "core"]
 
 MAX_SCATTER_INDICES = 2**32 - 1
 """Every backend holds positions in an index in 32 bits."""
+REUSED_FROM_BYTES = 32 << 20
+"""Below this glibc keeps freed memory itself; from here on it maps every allocation afresh."""
 
 WHY_MISSING: str | None = None
 """Why there is no CPU core. Use ``core`` only where this is None."""

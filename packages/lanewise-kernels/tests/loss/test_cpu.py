@@ -16,7 +16,8 @@ from loss_testing import (
 )
 
 import lanewise_kernels.torch as lw
-from lanewise_kernels.loss.plan import REUSED_FROM_BYTES, LossCall, LossCpuTuning, why_stock
+from lanewise_kernels.loss.plan import LossCall, LossCpuTuning, why_stock
+from lanewise_kernels.native import REUSED_FROM_BYTES
 
 # Several blocks of 512 rows, cut in the middle of samples; several pieces of 1,024 classes.
 SHAPES = [
@@ -66,6 +67,16 @@ def test_the_first_bad_target_is_the_one_named(name):
     target[70_000], target[150_000] = 5, -9
     with pytest.raises(IndexError, match=r"Target 5 is out of bounds.* 3 classes"):
         getattr(lw, name)(scores, target)
+
+
+@pytest.mark.parametrize("row", [(7,), (4111,), (3, 1001)], ids=str)
+def test_a_large_copy_of_the_logits_is_whole_wherever_its_pieces_start(row):
+    scores, target = random_case((REUSED_FROM_BYTES // 4 // math.prod(row) + 1, *row))
+    found, expected = (
+        loss_and_gradient(loss, scores, target, reduction="sum")[1]
+        for loss in (lw.cross_entropy, F.cross_entropy)
+    )
+    torch.testing.assert_close(found, expected)
 
 
 def large_gradient(label):

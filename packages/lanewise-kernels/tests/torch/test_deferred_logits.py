@@ -17,6 +17,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import lanewise_kernels.torch as lw
 from lanewise_kernels.head import plan
+from lanewise_kernels.native import REUSED_FROM_BYTES
 from lanewise_kernels.torch.fusing import for_transformers
 from lanewise_kernels.torch.fusing.deferred import is_pending
 
@@ -303,3 +304,17 @@ def test_flops_are_the_plain_models(at_any_size):
 
     lw.fuse(model := Model())
     assert flops(model) == flops(Model())
+
+
+def test_each_call_of_a_large_head_keeps_its_own_weights(at_any_size):
+    head, x = nn.Linear(1024, REUSED_FROM_BYTES // 4096, bias=False), torch.ones(2, 1024)
+    lw.fuse(nn.Sequential(head), head=head)
+    head(x)  # Leaves its pages for the next.
+    logits = []
+    for value in (1, 2):
+        head.weight.data.fill_(value)
+        logits.append(head(x))
+    assert all(map(is_pending, logits))
+    assert [each.unique().tolist() for each in logits] == [[1024], [2048]]
+    logits[0].sum().backward()
+    assert head.weight.grad.unique().tolist() == [2]

@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lanewise_kernels.cpu_core import DTYPE_NAMES, address, on_huge_pages
-from lanewise_kernels.loss.plan import REUSED_FROM_BYTES
+from lanewise_kernels.cpu_core import DTYPE_NAMES, address, on_huge_pages, on_reused_pages
 from lanewise_kernels.loss.tensors import MEAN, NONE, Options, Outputs, as_planes, wide_dtype
 from lanewise_kernels.native import core
 
@@ -31,7 +30,7 @@ def _forward(
     options: Options, scores: Tensor, target: Tensor, weight: Any, outputs: Outputs, copy: Any
 ) -> None:
     if copy is not None:
-        _move_to_fast_memory(copy)
+        on_reused_pages(copy)
     planes = as_planes(scores)
     loss, total_weight, statistics = outputs
     row_losses = None
@@ -58,7 +57,7 @@ def _forward(
 def _backward(options: Options, upstream: Tensor, scores: Tensor, *rest: Any) -> None:
     target, weight, total_weight, statistics, gradient = rest
     if not options.softmax or gradient.data_ptr() != scores.data_ptr():
-        _move_to_fast_memory(gradient)
+        on_reused_pages(gradient)
     gradient = as_planes(gradient)
     planes = as_planes(scores) if options.softmax else gradient
     per_row, uniform = None, 1.0
@@ -84,15 +83,6 @@ def _set(scalar: Tensor, value: float) -> None:
         scalar.fill_(value)
     else:  # `fill_` refuses a number that overflows the dtype.
         scalar.copy_(scalar.new_full((), value, dtype=torch.float64))
-
-
-def _move_to_fast_memory(fresh: Tensor) -> None:
-    """Give a dense tensor that has not been written yet memory with few page faults."""
-    if fresh.nbytes < REUSED_FROM_BYTES:
-        on_huge_pages(fresh)
-        return
-    storage = torch.from_numpy(core.gradient_memory(fresh.nbytes)).untyped_storage()
-    fresh.set_(storage, 0, fresh.shape, fresh.stride())
 
 
 def _problem(

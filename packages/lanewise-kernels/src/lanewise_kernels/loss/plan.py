@@ -10,6 +10,7 @@ from enum import Enum
 from typing import Literal, NamedTuple
 
 from lanewise_kernels.devices import Device
+from lanewise_kernels.native import REUSED_FROM_BYTES
 from lanewise_kernels.profiles import NEVER, Tunables, choice
 from lanewise_kernels.routing import ANY, Rule, below, first_to_hold
 
@@ -34,8 +35,6 @@ FEW_ROWS_ON_CPU = 32
 """Stock adds a half-precision loss's rows in half precision there, 16 at a time."""
 FEW_ROWS_ON_GPU = {"bfloat16": 256, "float16": 2048}
 """Stock adds in float32 there, but rounds a mean's count of rows, which is exact up to here."""
-REUSED_FROM_BYTES = 32 << 20
-"""Below this glibc keeps freed memory itself; from here on it maps every allocation afresh."""
 NLL_CLASSES_COUNTED = 8
 """NLL reads one score per row, and clears its gradient as fast as stock does. So more classes gain
 a CPU nothing, until stock starts to fault in a fresh gradient at every step."""

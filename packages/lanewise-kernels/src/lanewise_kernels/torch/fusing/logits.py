@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lanewise_kernels.cpu_core import on_huge_pages
+from lanewise_kernels.cpu_core import on_reused_pages
 from lanewise_kernels.head import plan
 from lanewise_kernels.torch import _backends, _compat
 from lanewise_kernels.torch._operator import REFUSED
@@ -55,8 +55,8 @@ def deferred_logits(linear: Linear) -> Tensor:
     """For a layer that fits. Under autocast, PyTorch would have made the same copies."""
     dtype = product_dtype(linear.input)
     copies = [
-        None if each is None else on_huge_pages(each.new_empty(each.shape, dtype=dtype)).copy_(each)
-        for each in linear[:3]
+        None if t is None else on_reused_pages(t.new_empty(t.shape, dtype=dtype)).copy_(t)
+        for t in linear[:3]
     ]
     whole = Selection(None, linear.input.shape[:-1], range(len(linear.matrix)))
     return defer(Logits(copies, whole), (*whole.shape, len(whole.classes)), dtype, _gradients)
