@@ -16,8 +16,8 @@ from benchmarks.results import BROKEN, Record, Row, RowKey, UsageError
 README = ROOT / "README.md"
 # What the default run has no time for, and the front page should not be without.
 _ALSO = (
-    r"^segment\.models/(step|memory)-sage-mean$|^miopen\.library/"
-    r"|\.compiled/(graph-messages|cross-entropy-gpt2)$"
+    r"^segment\.models/(step|memory)-sage-mean$|^miopen\.library/|^scatter\.scratch/"
+    r"|\.compiled/(graph-messages|cross-entropy-gpt2)$|^loss\.unchanged/"
     r"|^loss\.kernels-huge-pages/(nll|cross-entropy|cross-entropy-gpt2)$"
 )
 

@@ -67,7 +67,7 @@ def test_a_run_without_figures_says_why(monkeypatch, status, stderr, outcome):
 
 def test_a_machine_without_a_compiler_skips(monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
-    simulated._simulate.cache_clear()
+    simulated._simulate_together.cache_clear()
     result = measure_row(WORKLOADS["lines-keys"], Run())
-    simulated._simulate.cache_clear()
+    simulated._simulate_together.cache_clear()
     assert (result.status, "g++ is not installed" in result.reason) == ("skipped", True)

@@ -80,6 +80,7 @@ _UNCHANGED = Group(
             detail=_detail(workload),
             targets=[target],
             devices=("cpu", "gpu"),
+            slow_on_cpu=workload.name == "cross-entropy-gpt2",
         )
         for workload, target in (
             (_WORKLOADS["cross-entropy-gpt2"], faster(2.5, than=STOCK, on="cpu")),

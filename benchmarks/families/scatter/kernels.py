@@ -107,5 +107,6 @@ GROUPS = [
         ],
         description="The CPU core's peak scratch memory, as a share of its bound: 32 bytes per "
         "index plus two float32 copies of the destination.",
+        full_only=True,
     ),
 ]

@@ -8,6 +8,7 @@ import json
 import re
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
@@ -30,13 +31,24 @@ _CANNOT_BUILD = 77
 _HOST_ONLY = ["--no-jax", "--no-execute"]
 _OPTIONS = {"host": _HOST_ONLY, "compilations": _HOST_ONLY, "xla": []}
 _ON_CUDA = ("logits", "head", "steps")
+_SIDE_BY_SIDE = (_ON_CUDA, ("device", "xla"))  # Counts, unlike times, cannot disturb each other.
 _NO_DEVICES = re.compile(r"No cuda devices are simulated: .*?\.(?= )")
 _NOT_YET_WRITTEN = re.compile(r"AttributeError: module 'lanewise_kernels[\w.]*' has no attribute")
 _UNIT = "stock's 2 x 2 cross-entropy on the CPU"
 
 
-@functools.cache
 def _simulate(module: str) -> subprocess.CompletedProcess[str]:
+    together = next((each for each in _SIDE_BY_SIDE if module in each), (module,))
+    return _simulate_together(together)[together.index(module)]
+
+
+@functools.cache
+def _simulate_together(modules: tuple[str, ...]) -> list[subprocess.CompletedProcess[str]]:
+    with ThreadPoolExecutor() as pool:
+        return list(pool.map(_run, modules))
+
+
+def _run(module: str) -> subprocess.CompletedProcess[str]:
     script = ("--run", "-m", "ci.simulator.costs", module)
     command = [sys.executable, "-m", "ci.simulator", *_OPTIONS.get(module, ["--no-jax"]), *script]
     return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
