@@ -64,7 +64,8 @@ def library_folder() -> Path:
         "operators", [table], lambda folder: (folder / "operators.inc").write_text(table)
     )
     inputs = version, table, *build.headers_in(_NATIVE)
-    includes = torch / "include", generated
+    # Beside the real libraries, which conda keeps outside the package.
+    includes = (torch / "lib/libc10.so").resolve().parents[1] / "include", generated
     code = build.compile_object(_NATIVE / "library.cpp", _FLAGS, includes, inputs)
     hip = build.library_folder() / "libamdhip64.so"
 

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 import torch
@@ -26,7 +27,7 @@ DEVICES = ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.trito
 @pytest.fixture(autouse=True)
 def _built():
     why = _gate.load()
-    if why and "No such file" in why:
+    if why and why.startswith("it cannot be built"):  # There is no compiler.
         pytest.skip(why)
     assert why is None
 
@@ -170,6 +171,16 @@ def test_what_others_can_write_is_not_loaded(cache, opened):
     (cache if opened == "folder" else next(cache.glob("*.so"))).chmod(0o777)
     _gate._from_cache()
     assert builds(cache) == 2
+
+
+def test_it_builds_where_torchs_package_only_links_to_its_libraries_as_in_conda(
+    tmp_path, monkeypatch
+):
+    (tmp_path / "lib").mkdir()
+    for library in Path(torch.__file__).with_name("lib").iterdir():
+        (tmp_path / "lib" / library.name).symlink_to(library)
+    monkeypatch.setattr(torch, "__file__", str(tmp_path / "__init__.py"))
+    assert _gate._from_folder(tmp_path).gate_forget
 
 
 def test_without_a_compiler_enable_works_and_doctor_says_what_is_lost(tmp_path):

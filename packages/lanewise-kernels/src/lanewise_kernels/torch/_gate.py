@@ -80,7 +80,8 @@ def _from_cache() -> ctypes.PyDLL:
 
 
 def _from_folder(folder: Path) -> ctypes.PyDLL:
-    root = Path(torch.__file__).parent
+    # Conda keeps the libraries and headers outside the package, and links only the libraries.
+    root = Path(torch.__file__).with_name("lib").joinpath("libc10.so").resolve().parents[1]
     options = ["-std=c++20", "-O2", "-DNDEBUG", "-shared", "-fPIC", f"-I{root}/include"]
     options += [f"-D_GLIBCXX_USE_CXX11_ABI={torch.compiled_with_cxx11_abi():d}"]
     options += [f"-L{root}/lib", "-ltorch_cpu", "-lc10"]
