@@ -90,7 +90,7 @@ def test_this_torch_has_them_all():
         if owner.startswith("torch"):
             assert hasattr(importlib.import_module(owner), member), name
         elif owner == "OnlyForGpus":
-            assert hasattr(torch._C, member) or "+cpu" in torch.__version__, name
+            assert hasattr(torch._C, member) or not (torch.version.cuda or torch.version.hip), name
         else:
             assert hasattr(samples[owner], member), name
 
