@@ -75,7 +75,7 @@ def require_storage(operation: str, *tensors: Tensor | None) -> None:
         if tensor is None:
             continue
         needed = tensor.nbytes if tensor.is_contiguous() else span_bytes(tensor)
-        if offset := tensor.storage_offset():
+        if offset := int(tensor.storage_offset()):
             needed += offset * tensor.itemsize
         if (held := tensor.untyped_storage().nbytes()) < needed and tensor.numel():
             raise RuntimeError(
