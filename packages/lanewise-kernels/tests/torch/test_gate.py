@@ -27,7 +27,7 @@ DEVICES = ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.trito
 @pytest.fixture(autouse=True)
 def _built():
     why = _gate.load()
-    if why and why.startswith("it cannot be built"):  # There is no compiler.
+    if why and why.startswith("it cannot be built") and "No such file" in why:  # No compiler.
         pytest.skip(why)
     assert why is None
 
