@@ -99,18 +99,19 @@ def test_a_running_miopen_sees_a_merge(driver, tmp_path, store):
 def test_merging_while_miopen_writes_loses_neither_side(driver, tmp_path, store):
     answers(*driver, *work("first"), env=pointed_at(store))
     (name,) = (path.name for path in store.glob("*.ufdb.txt"))
-    steps = ["find", "live", 600, "compile", "live", 60]
-    live = start(*driver, *steps, env=pointed_at(store))
-    merges = 0
-    while live.poll() is None:
-        source = kit.put(tmp_path / str(merges), kit.record(merges), name)
-        merge(kit.put_kernels(source, str(merges)), store)
-        merges += 1
-    assert live.communicate()[0].split() == ["600", "60"]
-    assert merges > 3
-    assert len((store / name).read_text().splitlines()) == 5 + 600 + merges
-    assert len(kit.kernels(store)) == 4 + 60 + merges
-    assert answers(*driver, *steps, env=pointed_at(store)) == ["0", "0"]
+    merges, runs = 0, []
+    while merges < 12:  # The scheduler decides how many fit beside one run of MIOpen.
+        runs.append(["find", f"live{len(runs)}", 600, "compile", f"live{len(runs)}", 60])
+        live = start(*driver, *runs[-1], env=pointed_at(store))
+        while live.poll() is None:
+            source = kit.put(tmp_path / str(merges), kit.record(merges), name)
+            merge(kit.put_kernels(source, str(merges)), store)
+            merges += 1
+        assert live.communicate()[0].split() == ["600", "60"]
+    assert len((store / name).read_text().splitlines()) == 5 + 600 * len(runs) + merges
+    assert len(kit.kernels(store)) == 4 + 60 * len(runs) + merges
+    for steps in runs:
+        assert answers(*driver, *steps, env=pointed_at(store)) == ["0", "0"]
 
 
 def test_a_killed_miopen_is_merged_by_the_next_run(driver, store):
