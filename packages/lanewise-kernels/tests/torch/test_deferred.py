@@ -81,6 +81,9 @@ USES = {
     "checkpoint": lambda z: checkpoint(lambda z: z.sum() ** 2, z, use_reentrant=False) + z.max(),
     "copies": lambda z: z.sum() * (pickle.loads(pickle.dumps(z)) * copy.deepcopy(z.detach())).sum(),
     "raw": lambda z: z.sum() * z.tolist()[1][2] * float(z.detach().numpy()[2, 1]),
+    "listed": lambda z: (torch.tensor([z[1, 2], z[2, 1:2]]) * z.sum()).sum(),
+    "listed as complex": lambda z: torch.tensor([z[1, 2]], dtype=torch.cfloat).real.sum() * z.sum(),
+    "traced": lambda z: torch.jit.trace(lambda z: z.sum(), z, check_trace=False)(z.cos()),
     "as_subclass": lambda z: z.as_subclass(torch.Tensor).sum(),
     **{
         use.__name__: use

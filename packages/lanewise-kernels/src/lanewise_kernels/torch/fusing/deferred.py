@@ -41,6 +41,7 @@ _RAW_READERS = {
     *("data_ptr", "const_data_ptr", "untyped_storage", "storage", "numpy", "tolist", "__array__"),
     *("__dlpack__", "__reduce_ex__", "__deepcopy__", "__repr__", "__format__", "share_memory_"),
     *("is_shared", "apply_", "map_", "map2_"),
+    *("__float__", "__complex__"),  # As `torch.tensor([z[0], z[1]])` calls them.
 }
 _GRADIENT_READERS = {
     *(Tensor.register_hook, Tensor.retain_grad, torch.autograd.grad, torch.autograd.backward),
@@ -141,11 +142,13 @@ class Deferred(Tensor):
             elif asks_for_gradient(func, args):
                 for each in _deferred_among(args, kwargs):
                     each.watch.wanted = True
-            elif name != "__get__" and _enters_a_checkpoint(name, args, kwargs):
+            elif name == "__get__" or _compat.is_tracing():
+                pass  # A trace would record a recipe's operands as constants.
+            elif _enters_a_checkpoint(name, args, kwargs):
                 args, kwargs = replaced(
                     cls, lambda each: each.plain("a checkpoint"), (args, kwargs)
                 )
-            elif name != "__get__" and (pending := _pending_among(args, kwargs)):
+            elif pending := _pending_among(args, kwargs):
                 result = pending[0].recipe.above_autograd(func, args, kwargs)
                 if result is not NotImplemented:
                     return result
