@@ -70,6 +70,10 @@ def resize_storage(storage: Any, size: int) -> Any:
     return storage
 
 
+def refuse_pointers(storage_address: int, message: str) -> None:
+    load().simulated_cuda_refuse_pointers(storage_address, message.encode())
+
+
 def empty_strided(size: Any, stride: Any, dtype: torch.dtype) -> Any:
     """What Inductor's code allocates with."""
     with _C._DisableTorchDispatch(), _C.DisableTorchFunction():
@@ -95,6 +99,7 @@ def install() -> None:
         _cudart=SimpleNamespace(cudaMemGetInfo=_C._accelerator_getMemoryInfo),
         _graph_pool_handle=new_pool,
         _host_emptyCache=nothing,
+        _set_storage_data_ptr_access_error_msg=refuse_pointers,
         _cuda_init=initialise,
         _cuda_isInBadFork=lambda: _process.in_bad_fork,
         _cuda_getArchFlags=lambda: TARGET,

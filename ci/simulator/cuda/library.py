@@ -23,6 +23,7 @@ def load() -> ctypes.CDLL:
     loaded = ctypes.CDLL(os.environ[PATH_VARIABLE])
     loaded.simulated_cuda_command.restype = loaded.simulated_cuda_counts.restype = ctypes.c_char_p
     loaded.simulated_cuda_resize.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+    loaded.simulated_cuda_refuse_pointers.argtypes = [ctypes.c_void_p, ctypes.c_char_p]
     return loaded
 
 

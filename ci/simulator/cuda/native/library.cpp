@@ -102,4 +102,9 @@ void simulated_cuda_resize(c10::StorageImpl* storage, size_t size) {
   at::native::resize_bytes_cpu(storage, size);
 }
 
+// Only a GPU's build lets Python do this, after which even torch's own `set_` raises.
+void simulated_cuda_refuse_pointers(c10::StorageImpl* storage, const char* message) {
+  storage->release_data_and_set_meta_custom_data_ptr_error_msg_(message);
+}
+
 }  // extern "C"

@@ -231,9 +231,10 @@ class Deferred(Tensor):
         with _compat.without_subclass_functions(), torch.inference_mode(False), torch.no_grad():
             if recipe.value is None:
                 recipe.value = self._computed(reader)
-            layout = self.storage_offset(), self.shape, self.stride()
-            with _compat.without_python_dispatch(), _compat.without_version_counts():
-                self.set_(recipe.value.untyped_storage(), *layout)
+            layout = self.shape, self.stride(), self.storage_offset()
+            with _compat.without_python_dispatch():
+                # `set_` would read the old pointer, which a GPU's torch has been told to refuse.
+                self.data = recipe.value.as_strided(*layout)
         self.recipe = None
 
     def may_fuse(self) -> bool:
