@@ -199,6 +199,12 @@ _skip_frames, _strategy, _action = (
 )
 
 
+class SingleLevelFunction(torch.autograd.Function.__base__):  # type: ignore[misc, name-defined]
+    """Its ``apply`` records the current level only, and leaves ``torch.func`` to the dispatcher."""
+
+    _compiled_autograd_key = staticmethod(_find("torch.autograd.Function._compiled_autograd_key"))
+
+
 def below_autograd(op: Any, keys: Any, args: Any, kwargs: Any) -> Any:
     """The rest of an operator's call, from its Autograd key."""
     with _below_autograd():
@@ -282,7 +288,6 @@ _missing_before = len(MISSING_NAMES)
 wrapper_subclass = _find("torch.Tensor._make_wrapper_subclass")
 without_subclass_functions = _find("torch._C.DisableTorchFunctionSubclass")
 without_python_dispatch = _find("torch._C._DisableTorchDispatch")
-without_version_counts = _find("torch._C._AutoDispatchBelowADInplaceOrView")
 unsafe_view = _find("torch.ops.aten._unsafe_view.default")
 copy_as = _find("torch.ops.aten._to_copy.default")
 log_softmax = _find("torch.ops.aten._log_softmax.default")

@@ -20,13 +20,8 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 _library = torch.library.Library("lanewise", "FRAGMENT")
 
 
-class Rules(torch.autograd.Function):
+class Rules(_compat.SingleLevelFunction):
     """An operator's derivatives. ``forward(ctx, run, *args)`` calls ``run`` and saves its needs."""
-
-    @classmethod
-    def record(cls, *args: Any) -> Any:
-        """``apply`` for the current level only, without its slow wrapper for ``torch.func``."""
-        return super(torch.autograd.Function, cls).apply(*args)  # type: ignore[misc]
 
     @staticmethod
     def for_outer_tangents() -> Any:
@@ -76,7 +71,7 @@ class Operator:
         if torch.compiler.is_dynamo_compiling() or not _compat.nothing_intercepts(*args):
             return self.op(*args[: self._positional], **self._by_keyword(args))
         if self.rules and needs_derivative(*args):
-            return self.rules.record(self.kernel, *args)
+            return self.rules.apply(self.kernel, *args)
         return self.kernel(*args)
 
     def one_by_one(self, size: int, dims: Any, args: Any) -> list[Any]:
@@ -107,7 +102,7 @@ class Operator:
             return _compat.below_autograd(self.op, keys, positional, by_keyword)
 
         if not _compat.transforms_active():
-            return self.rules.record(below, *self._complete(args, kwargs))
+            return self.rules.apply(below, *self._complete(args, kwargs))
         backward, forward = torch.is_grad_enabled(), _compat.forward_grad_enabled()
 
         def below_with_modes(*args: Any) -> Any:
@@ -116,7 +111,7 @@ class Operator:
                 return below(*args)
 
         with _compat.single_level_functions():
-            return self.rules.record(below_with_modes, *self._complete(args, kwargs))
+            return self.rules.apply(below_with_modes, *self._complete(args, kwargs))
 
 
 def _declared_arguments(schema: str) -> list[tuple[str, Any, bool]]:

@@ -189,7 +189,7 @@ def compute(
     if isinstance(call, torch.memory_format):
         return compute(options, input.clone(memory_format=call), target, weight, "owner", widen)
     rules: Any = FORWARD[options.loss].rules
-    outputs = rules.record(call, *tensors, *options[1:], widen) if trains else call(*tensors)
+    outputs = rules.apply(call, *tensors, *options[1:], widen) if trains else call(*tensors)
     return outputs[0]  # type: ignore[no-any-return]
 
 

@@ -132,7 +132,7 @@ def _in_place(writing: Operator, copying: Operator, input: Tensor, *rest: Any) -
     elif direct and not _compat.forward_ad_active():
         input.copy_(input)  # Writes nothing, but raises now if autograd forbids a write here.
         assert copying.rules
-        copying.rules.record(writing.kernel, input, *rest)
+        copying.rules.apply(writing.kernel, input, *rest)
     else:  # An operator that writes in place has no derivatives for a trace or a transform.
         input.copy_(copying(input, *rest))
     return input
