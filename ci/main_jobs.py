@@ -34,7 +34,25 @@ def scatter_and_loss_in_torch() -> None:
         loss = lw.cross_entropy(logits, target)
     assert total.tolist() == [0, 0, ONES, 0], total
     torch.testing.assert_close(loss, torch.nn.functional.cross_entropy(logits, target))
+    gradient = torch.func.grad(torch.nn.functional.cross_entropy)(logits, target)
+    torch.testing.assert_close(torch.func.grad(lw.cross_entropy)(logits, target), gradient)
     assert sum(counts["cpu"] > 0 for counts in lw.stats().values()) >= 2, lw.stats()
+
+
+def fuse_a_head() -> None:
+    import torch
+
+    import lanewise_kernels.torch as lw
+
+    head, hidden, target = torch.nn.Linear(8, 100), torch.randn(16, 8), torch.arange(16)
+    plain = head(hidden)
+    lw.fuse(head, head=head)
+    with lw.use_backend("cpu"):
+        logits = head(hidden)
+        loss = torch.nn.functional.cross_entropy(logits, target)
+    assert lw.stats()["linear_cross_entropy"] == {"cpu": 1, "triton": 0, "stock": 0}, lw.stats()
+    torch.testing.assert_close(loss, torch.nn.functional.cross_entropy(plain, target))
+    torch.testing.assert_close(logits.exp(), plain.exp())
 
 
 def scatter_in_jax() -> None:
@@ -123,6 +141,7 @@ JOBS: dict[str, list[tuple[Callable[[], None], list[str]]]] = {
     "lanewise-kernels": [
         (report_the_core, []),
         (scatter_and_loss_in_torch, ["torch"]),
+        (fuse_a_head, ["torch"]),
         (scatter_in_jax, ["jax"]),
     ],
     "lanewise-miopen": [(keep_what_a_worker_learned, [])],

@@ -51,6 +51,8 @@ def pytest_runtest_setup(item):
     is_jax = "path" in item.fixturenames  # That fixture asks JAX for its GPU.
     if item.get_closest_marker("gpu") and not (HAS_GPU or is_jax):
         pytest.skip("needs a GPU")
+    if item.get_closest_marker("torchscript") and not hasattr(torch.jit, "script"):
+        pytest.skip("this torch has no TorchScript")
     if item.get_closest_marker("interpreter") and TRITON_RUNS_ON != "interpreter":
         pytest.skip("needs Triton's interpreter")
     if item.get_closest_marker("triton") and _wants_cpu_tensors(item) and TRITON_RUNS_ON == "gpu":

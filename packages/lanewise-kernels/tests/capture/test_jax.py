@@ -65,6 +65,7 @@ def test_capture_refusals_change_nothing(environ, given, arguments, error, messa
 
 
 def run_jax(program, **environ):
+    pytest.importorskip("jax")
     program = f"import jax\nfrom lanewise_kernels.capture import configure_jax\n{program}"
     environ = {**os.environ, "XLA_PYTHON_CLIENT_PREALLOCATE": "false", **environ}
     environ.pop(ARENA, None)

@@ -10,7 +10,10 @@ from torch import nn
 
 import lanewise_kernels.torch as lw
 
-pyg = pytest.importorskip("torch_geometric.nn")
+try:
+    pyg = pytest.importorskip("torch_geometric.nn")
+except AttributeError as error:  # PyG 2.8 needs TorchScript, which torch 2.16 lacks.
+    pytest.skip(f"PyG does not import on this torch: {error}", allow_module_level=True)
 
 NODES, EDGES, WIDTH = 30, 200, 8
 

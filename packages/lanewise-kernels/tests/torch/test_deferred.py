@@ -83,7 +83,6 @@ USES = {
     "raw": lambda z: z.sum() * z.tolist()[1][2] * float(z.detach().numpy()[2, 1]),
     "listed": lambda z: (torch.tensor([z[1, 2], z[2, 1:2]]) * z.sum()).sum(),
     "listed as complex": lambda z: torch.tensor([z[1, 2]], dtype=torch.cfloat).real.sum() * z.sum(),
-    "traced": lambda z: torch.jit.trace(lambda z: z.sum(), z, check_trace=False)(z.cos()),
     "as_subclass": lambda z: z.as_subclass(torch.Tensor).sum(),
     **{
         use.__name__: use
@@ -105,6 +104,13 @@ def test_it_equals_the_plain_tensor(use):
     torch.testing.assert_close(*results)
 
 
+@pytest.mark.torchscript
+def test_a_trace_records_the_operator_and_not_the_recipe():
+    z = deferred_outer(torch.ones(3, requires_grad=True), torch.ones(4))
+    traced = torch.jit.trace(lambda z: z.sum(), z, check_trace=False)
+    assert traced(torch.full((3, 4), 2.0)) == 24
+
+
 def test_it_is_computed_only_for_a_reader_whom_the_report_names():
     z = deferred_outer(torch.ones(3, requires_grad=True), torch.ones(4))
     z.view(-1).sum().backward()
@@ -118,6 +124,16 @@ def test_another_tensor_may_take_its_data():
     other = torch.zeros(1)
     other.data = deferred_outer(torch.ones(3), torch.ones(4))
     assert other.tolist() == [[1] * 4] * 3
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_a_gpus_torch_refuses_the_pointer_only_until_it_is_computed(device):
+    z = deferred_outer(torch.ones(3, device=device), torch.ones(4, device=device))
+    with torch._C.DisableTorchFunction(), pytest.raises(RuntimeError, match="put off"):
+        z.data_ptr()
+    assert z[1:].mul_(2).sum().item() == 16
+    assert z.tolist() == [[1] * 4, [2] * 4, [2] * 4]
 
 
 def test_memory_that_is_reached_behind_its_back_is_an_error():

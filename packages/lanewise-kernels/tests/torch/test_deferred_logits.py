@@ -261,14 +261,20 @@ WAYS = {
     "older-pickle": (loaded_from_an_older_pickle, {"cpu"}),
     "compiled": (compiled, {"cpu"}),
     "fullgraph": (partial(compiled, fullgraph=True), {"stock"}),
-    "scripted": (torch.jit.script, set()),
+    "scripted": (lambda model: torch.jit.script(model), set()),
     "traced": (lambda model: torch.jit.trace(model, LABELS), {"stock"}),
     "exported": (lambda model: torch.export.export(model, (LABELS,)).module(), set()),
 }
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize(
+    "way",
+    [
+        pytest.param(way, marks=pytest.mark.torchscript) if way in ("scripted", "traced") else way
+        for way in WAYS
+    ],
+)
 def test_a_model_that_is_copied_or_compiled(at_any_size, way):
     torch.compiler.reset()
     plain, (convert, places) = Model(), WAYS[way]

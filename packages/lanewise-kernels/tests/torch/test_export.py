@@ -27,14 +27,16 @@ def inputs():
 
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
-@pytest.mark.parametrize("convert", [lambda m, _: torch.jit.script(m), torch.jit.trace])
-def test_torchscript(convert):
+@pytest.mark.torchscript
+@pytest.mark.parametrize("traced", [False, True])
+def test_torchscript(traced):
     case = inputs()
-    converted = convert(Everything(), case)
+    converted = torch.jit.trace(Everything(), case) if traced else torch.jit.script(Everything())
     assert "lanewise::" not in str(converted.inlined_graph)
     torch.testing.assert_close(converted(*case), Everything()(*case))
 
 
+@pytest.mark.torchscript
 def test_a_scripted_sum_does_not_stall():
     ones = torch.ones(1024, dtype=torch.bfloat16)
     assert torch.jit.script(lw.index_put_)(ones[:1] * 0, [ones.long() * 0], ones, True) == 1024

@@ -208,6 +208,7 @@ def test_a_checkpoint_inside_a_layer():
     assert_same(lambda layer: step(layer, inputs["x"], inputs["edges"]), layer)
 
 
+@pytest.mark.torchscript
 def test_transforms_scripts_traces_and_exports():
     layer, (x, edges, attr) = layer_with_inputs("GATv2")
     assert_same(lambda layer: torch.func.jvp(lambda x: layer(x, edges, attr), (x,), (x,)), layer)

@@ -170,6 +170,7 @@ def test_probability_targets_under_autocast_go_to_stock_once():
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.torchscript
 def test_tracing_records_stocks_operator(autocast):
     case = random_case((1024, 1024))
     with lw.enabled(), torch.autocast("cpu", enabled=autocast):

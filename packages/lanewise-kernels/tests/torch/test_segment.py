@@ -95,6 +95,7 @@ def test_everything_compiles_whole(dynamic):
     assert_close(actual, with_gradients(everything, arguments))
 
 
+@pytest.mark.torchscript
 def test_torchscript_gets_torchs_own_operators():
     def everything(x: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
         y = lw.segment_softmax(x, index, 5)

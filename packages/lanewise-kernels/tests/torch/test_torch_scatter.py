@@ -121,12 +121,22 @@ def test_composites(shape, index_shape, dim):
     assert_close(ts.scatter_softmax(src, index, **options), log_p.exp())
 
 
-@pytest.mark.parametrize("name", ts.__all__)
-def test_every_function_scripts_and_has_the_right_gradient(name):
+def call_of(name):
     src = torch.randn(4 if "gather" in name else 7, 2, dtype=torch.float64, requires_grad=True)
     index = torch.tensor([0, 2, 5, 5, 7] if "csr" in name else [0, 0, 1, 1, 1, 3, 3])
-    function, rest = getattr(ts, name), (index, 0) if "scatter" in name else (index,)
+    return getattr(ts, name), src, (index, 0) if "scatter" in name else (index,)
+
+
+@pytest.mark.torchscript
+@pytest.mark.parametrize("name", ts.__all__)
+def test_every_function_scripts(name):
+    function, src, rest = call_of(name)
     assert_close(torch.jit.script(function)(src, *rest), function(src, *rest))
+
+
+@pytest.mark.parametrize("name", ts.__all__)
+def test_every_function_has_the_right_gradient(name):
+    function, src, rest = call_of(name)
     assert torch.autograd.gradcheck(lambda x: function(x, *rest), src)
 
 
