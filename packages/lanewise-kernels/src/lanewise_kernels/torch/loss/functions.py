@@ -232,7 +232,7 @@ def _through_the_dispatcher(
     if trains and caller != "owner":
         if caller == "routed" and not input.is_contiguous():
             input = input.contiguous()
-        elif options.softmax:
+        elif options.loss is Loss.CROSS_ENTROPY:  # Torch 2.9 cannot trace a tuple's property.
             input = input.clone()
     loss: Tensor = FORWARD[options.loss](input, *others, *options[1:], widen)[0]
     return loss
