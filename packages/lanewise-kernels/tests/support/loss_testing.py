@@ -30,6 +30,17 @@ def loss_and_gradient(function, scores, target, upstream=None, **options):
     return loss.detach(), torch.autograd.grad(loss, scores, upstream)[0]
 
 
+def _by_rows(name):
+    """Stock sums classes that lie apart one by one, which is less exact than our float64."""
+
+    def loss(scores, target, **options):
+        rows = scores.movedim(min(scores.dim() - 1, 1), -1).unsqueeze(0).flatten(0, -2)
+        result = getattr(F, name)(rows, target.flatten(), **options)
+        return result.view(target.shape) if result.dim() else result
+
+    return loss
+
+
 def assert_matches_float64(name, backend_name, scores, target, **options):
     """Our loss and its gradient are stock's in float64, rounded once, and `scores` is untouched."""
     unreduced = options.get("reduction") == "none"
@@ -44,7 +55,7 @@ def assert_matches_float64(name, backend_name, scores, target, **options):
     scores, target = scores.detach().cpu().double().contiguous(), target.cpu().long()
     if options.get("weight") is not None:
         options["weight"] = options["weight"].cpu().double()
-    exact, exact_gradient = loss_and_gradient(getattr(F, name), scores, target, upstream, **options)
+    exact, exact_gradient = loss_and_gradient(_by_rows(name), scores, target, upstream, **options)
 
     # What the terms of each sum add up to in magnitude. A softmax's terms add up to 1.
     smoothing = options.pop("label_smoothing", 0)

@@ -206,6 +206,7 @@ def test_an_expanded_destination_gets_rows_of_its_own():
     assert calls == {"index_add": 1, "index_put": 1}
 
 
+@pytest.mark.skipif(torch.__version__ < "2.10", reason="stock cannot compile this loss either")
 def test_sizes_that_depend_on_the_data_compile():
     def pool(x, index, keep):
         x, index, zeros = x[keep], index[keep], x.new_zeros(5, 8)
