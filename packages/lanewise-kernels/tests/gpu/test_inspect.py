@@ -6,7 +6,7 @@ import json
 from pathlib import Path
 
 import pytest
-from kernel_testing import compiled_by
+from kernel_testing import compiled_by, expect_older_tritons_to_miss
 
 from lanewise_kernels.cli import main
 from lanewise_kernels.commands import inspect
@@ -34,12 +34,13 @@ def probed():
 @pytest.mark.parametrize("target", DATA_CENTRE)
 def test_every_launch_meets_every_target(reports, target, operation):
     rows = [row for row in reports if (row["target"], row["operation"]) == (target, operation)]
-    assert [row for row in rows if row["missed"]] == []
-    assert all(row["spills"] == row["float_atomics"] == 0 and row["occupancy"] >= 4 for row in rows)
     for case in trials_of(operation).benchmark_cases():
         launches = [row for row in rows if row["workload"] == case.workload]
         assert launches
         assert any(row["main_pass"] for row in launches) == bool(case.main_kernels)
+    expect_older_tritons_to_miss(rows)
+    assert [row for row in rows if row["missed"]] == []
+    assert all(row["spills"] == row["float_atomics"] == 0 and row["occupancy"] >= 4 for row in rows)
 
 
 def test_wide_rows_meet_every_target_on_a_radeon(capsys):

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from kernel_testing import compiled_by, dtype_id
+from kernel_testing import compiled_by, dtype_id, expect_older_tritons_to_miss
 from loss_testing import (
     LOSSES,
     assert_matches_float64,
@@ -96,10 +96,6 @@ def test_bad_targets_touch_nothing_out_of_bounds(monkeypatch, name, shape):
 
 def test_calls_that_no_workload_makes_compile_well():
     reports = compiled_by(Path(__file__).with_name("loss_compile_probe.py"))
-    for report in reports:
-        # Some of these keep scalar registers in the lanes of a vector one, which touches no memory.
-        assert set(report["missed"]) <= {"no spills or scratch"}, report
-        assert report["scratch_bytes"] == 0, report
     assert {report["kernel"] for report in reports} == {
         "cross_entropy_scan_wide",
         "cross_entropy_scan_columns",
@@ -107,3 +103,8 @@ def test_calls_that_no_workload_makes_compile_well():
         "loss_finish",
         "loss_gradient",
     }
+    expect_older_tritons_to_miss([report for report in reports if report["occupancy"] < 4])
+    for report in reports:
+        # Some of these keep scalar registers in the lanes of a vector one, which touches no memory.
+        assert set(report["missed"]) <= {"no spills or scratch"}, report
+        assert report["scratch_bytes"] == 0, report

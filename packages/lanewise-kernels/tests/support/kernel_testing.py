@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+import pytest
 import torch
 
 import lanewise_kernels.torch as lw
@@ -49,6 +50,15 @@ def compiled_by(probe):
     path = os.pathsep.join([str(Path(__file__).parent), os.environ.get("PYTHONPATH", "")])
     environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": path}
     return json.loads(subprocess.check_output([sys.executable, probe], env=environment))
+
+
+def expect_older_tritons_to_miss(reports):
+    """Before 3.9, a few launches take more registers than the targets allow, but no scratch."""
+    older = torch.torch_version.TorchVersion(pytest.importorskip("triton").__version__) < "3.9"
+    missed = {target for report in reports for target in report["missed"]}
+    if older and missed and missed <= {"4 waves per SIMD", "no spills or scratch"}:
+        assert not any(report["scratch_bytes"] for report in reports)
+        pytest.xfail(f"this Triton misses {sorted(missed)}")
 
 
 def examples(count):
