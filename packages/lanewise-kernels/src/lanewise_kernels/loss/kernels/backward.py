@@ -17,6 +17,7 @@ from lanewise_kernels.loss.kernels.rows import (
     ragged_ends,
     read_targets,
     row_offsets,
+    rows_per_tile,
     split_position,
     tile_length,
     tile_offsets,
@@ -137,8 +138,8 @@ def loss_gradient(
     if unit < units:
         row = unit // splits * ROWS
         if LAYOUT == "tile":
-            first_row = unit * (ROWS >> lane_bits)
-            row = first_row + tl.minimum(tl.arange(0, ROWS), (ROWS >> lane_bits) - 1)
+            first_row = unit * rows_per_tile(ROWS, lane_bits)
+            row = first_row + tl.minimum(tl.arange(0, ROWS), rows_per_tile(ROWS, lane_bits) - 1)
         elif LAYOUT == "columns":
             row = row + tl.arange(0, ROWS)
         begin = (unit % splits).to(tl.int64) * span
@@ -160,7 +161,7 @@ def loss_gradient(
             _across_tile(
                 factors, gradient, (inner, gradient_outer, gradient_class, gradient_inner),
                 scores, (inner, stride_outer, stride_class, stride_inner), weights, first_row,
-                tile_length(first_row, ROWS >> lane_bits, rows, classes), classes,
+                tile_length(first_row, rows_per_tile(ROWS, lane_bits), rows, classes), classes,
                 ROWS, VECTOR, FLAT, DENSE, SOFTMAX, SMOOTH,
             )  # fmt: skip
         else:

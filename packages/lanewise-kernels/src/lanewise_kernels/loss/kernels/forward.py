@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from lanewise_kernels.gpu.numerics import round_to, widen
-from lanewise_kernels.loss.kernels.rows import read_targets, row_offsets
+from lanewise_kernels.loss.kernels.rows import read_targets, row_offsets, rows_per_tile
 from lanewise_kernels.loss.kernels.scan import anchor_near, merge_splits, scan_columns, scan_tile
 
 
@@ -70,7 +70,7 @@ def loss_reduce_rows(
     for tile in range(tl.program_id(0).to(INDEX), tiles, tl.num_programs(0)):
         lane = tl.arange(0, ROWS)
         if LAYOUT == "tile":
-            first_row = tl.cast(tile, INDEX) * (ROWS >> lane_bits)
+            first_row = tl.cast(tile, INDEX) * rows_per_tile(ROWS, lane_bits)
             row = first_row + (lane >> lane_bits)
         else:
             row = tl.cast(tile, INDEX) * ROWS + lane

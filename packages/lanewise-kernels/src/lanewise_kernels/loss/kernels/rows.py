@@ -101,6 +101,12 @@ def split_position(position: tl.tensor, classes: tl.tensor) -> tuple[tl.tensor, 
 
 
 @triton.jit
+def rows_per_tile(LANES: tl.constexpr, lane_bits: tl.tensor) -> tl.tensor:
+    """Without the cast, Triton 3.8's interpreter takes the result for a constant."""
+    return tl.cast(LANES, tl.int32) >> lane_bits
+
+
+@triton.jit
 def tile_length(
     first_row: tl.tensor, tile_rows: tl.tensor, rows: tl.tensor, classes: tl.tensor
 ) -> tl.tensor:

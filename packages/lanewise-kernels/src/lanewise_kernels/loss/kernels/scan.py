@@ -17,6 +17,7 @@ from lanewise_kernels.loss.kernels.rows import (
     ragged_ends,
     read_targets,
     row_offsets,
+    rows_per_tile,
     tile_length,
     tile_offsets,
 )
@@ -167,7 +168,7 @@ def scan_tile(
     SMOOTH: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """The target's score and the three statistics, in each of a row's ``2 ** lane_bits`` lanes."""
-    length = tile_length(first_row, THREADS >> lane_bits, rows, classes)
+    length = tile_length(first_row, rows_per_tile(THREADS, lane_bits), rows, classes)
     flat = _load_tile(scores, copy, first_row, length, classes, geometry, FLAT, DENSE)
     lane, lanes = tl.arange(0, THREADS), 1 << lane_bits
     start = (lane >> lane_bits) * classes
