@@ -24,6 +24,7 @@ import lanewise_kernels.torch as lw
 from lanewise_kernels import prepared
 from lanewise_kernels.native import WHY_MISSING, core
 from lanewise_kernels.profiles import forget_profiles
+from lanewise_kernels.torch.fusing.messages import sorts
 
 settings.register_profile(
     "kernels",
@@ -102,6 +103,7 @@ def _a_gpu_takes_no_cpu_tensors(request):
 @pytest.fixture(autouse=True)
 def _start_alike():
     prepared.forget()  # A prepared call may hold what an earlier test patched.
+    sorts._kept.clear()  # Its garbage may hold an equal graph, whose sort would be shared.
     torch.manual_seed(0)
 
 
