@@ -232,7 +232,8 @@ def test_lowering_follows_the_platform(name):
 def test_the_compiled_step_holds_nothing_of_the_logits_size():
     shapes = jax.ShapeDtypeStruct((2048, 50257), "float32"), jax.ShapeDtypeStruct((2048,), "int32")
     step = jax.jit(jax.value_and_grad(lwj.cross_entropy)).lower(*shapes).compile()
-    assert step.memory_analysis().temp_size_in_bytes < shapes[0].size / 10
+    share = 7 if jax.__version_info__ < (0, 9) else 10  # 0.8 holds a float for each 32 logits.
+    assert step.memory_analysis().temp_size_in_bytes < shapes[0].size / share
 
 
 @on_every_path

@@ -146,9 +146,12 @@ def test_second_derivatives_and_vmap_of_a_gathered_sum(shape):
         def of_slopes(*inputs):
             return sum((each**2).sum() for each in jax.grad(loss, (0, 1))(*inputs))
 
-        x, weight = normal((2, 6, 2, 3)), normal(shape)
-        batch = jax.vmap(jax.grad(loss, (0, 1)), (0, None))
-        return run_once(lambda: (jax.grad(of_slopes, (0, 1))(x[0], weight), batch(x, weight)))()
+        def both(x, weight):
+            batch = jax.vmap(jax.grad(loss, (0, 1)), (0, None))
+            return jax.grad(of_slopes, (0, 1))(x[0], weight), batch(x, weight)
+
+        # As arguments, since JAX 0.8 gets the plain batch wrong when it folds constants.
+        return run_once(both)(normal((2, 6, 2, 3)), normal(shape))
 
     assert_close(derivatives(lwj.gather_reduce), derivatives(plain))
 
