@@ -40,6 +40,9 @@ def test_language_model():
     except LocalEntryNotFoundError:
         pytest.skip("cannot reach huggingface.co")
     assert_same_curve_as_stock(script, ["embedding", "cross_entropy"], steps=3, length=48)
+    before = script["lw"].stats().get("linear_cross_entropy", {})
     fused, stock = (script["train"](steps=2, length=96, fuse=fuse) for fuse in (True, False))
     assert fused == pytest.approx(stock, rel=1e-4)
-    assert script["lw"].stats()["linear_cross_entropy"]["stock"] == 0
+    after = script["lw"].stats()["linear_cross_entropy"]
+    calls = {backend: after[backend] - before.get(backend, 0) for backend in after}
+    assert (calls["stock"], sum(calls.values())) == (0, 2)

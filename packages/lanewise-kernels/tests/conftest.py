@@ -24,6 +24,7 @@ import lanewise_kernels.torch as lw
 from lanewise_kernels import prepared
 from lanewise_kernels.native import WHY_MISSING, core
 from lanewise_kernels.profiles import forget_profiles
+from lanewise_kernels.torch import _report
 from lanewise_kernels.torch.fusing.messages import sorts
 
 settings.register_profile(
@@ -103,7 +104,8 @@ def _a_gpu_takes_no_cpu_tensors(request):
 @pytest.fixture(autouse=True)
 def _start_alike():
     prepared.forget()  # A prepared call may hold what an earlier test patched.
-    sorts._kept.clear()  # Its garbage may hold an equal graph, whose sort would be shared.
+    _report.forget_calls()
+    sorts._kept.clear()  # An earlier test's garbage may hold an equal graph, and its sort.
     torch.manual_seed(0)
 
 

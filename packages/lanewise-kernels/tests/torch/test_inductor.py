@@ -11,7 +11,6 @@ from torch._inductor.utils import run_and_get_code
 from torch.testing import assert_close
 
 import lanewise_kernels.torch as lw
-from lanewise_kernels.torch import _report
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -146,7 +145,6 @@ def test_the_loss_reads_the_half_precision_logits(loss):
         result = function(logits, labels)
         return result, torch.autograd.grad(result * 1024, logits)
 
-    _report.forget_calls()
     with lw.enabled():
         result, codes = run_and_get_code(step, torch.compile(loss, fullgraph=True))
     assert_close(result, step(loss))

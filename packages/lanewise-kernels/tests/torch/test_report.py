@@ -18,11 +18,6 @@ PROBABILITIES = "the targets are class probabilities"
 SMALL = "stock is faster under 32,768 elements (stock_below)"
 
 
-@pytest.fixture(autouse=True)
-def _no_calls_yet():
-    _report.forget_calls()
-
-
 def put(count, dtype=torch.float32):
     values = torch.ones(count, 8, dtype=dtype)
     return values[:2].index_put((torch.zeros(count).long(),), values, True)
