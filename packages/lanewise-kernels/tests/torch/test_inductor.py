@@ -70,7 +70,8 @@ def histogram():
     return torch.zeros(2, dtype=torch.float16), torch.zeros(4096, dtype=torch.long)
 
 
-def test_no_cache_serves_code_of_the_other_setting():
+def test_no_cache_serves_code_of_the_other_setting(monkeypatch, tmp_path):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))  # Other tests compile `add_ones`.
     compiled = torch.compile(add_ones)
 
     def is_ours():
