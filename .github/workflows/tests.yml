@@ -27,9 +27,10 @@ jobs:
           - { python: "3.11", run: .ci/run }
           - { python: "3.12", run: ./nox -s tests }
           - { python: "3.13", run: ./nox -s tests }
-          - { python: "3.11", run: ./nox -s compatibility -- oldest --tests }
           - { python: "3.11", run: ./nox -s compatibility -- oldest-jax --tests }
-          - { python: "3.13", run: ./nox -s compatibility -- newest --tests }
+          # These two take PyPI's torch: a GPU's build has private names that the CPU's lacks.
+          - { python: "3.11", run: ./nox -s compatibility -- oldest --torch-index= --tests }
+          - { python: "3.13", run: ./nox -s compatibility -- newest --torch-index= --tests }
           - { python: "3.11", run: ./nox -s oldest_triton }
           - { python: "3.11", run: ./nox -s simulate -- --target gfx90a }
           - { python: "3.11", run: ./nox -s simulate -- --target gfx950 }
