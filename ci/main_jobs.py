@@ -32,10 +32,11 @@ def scatter_and_loss_in_torch() -> None:
     with lw.use_backend("cpu"):
         lw.index_put_(total, (torch.full((ONES,), 2),), ones, accumulate=True)
         loss = lw.cross_entropy(logits, target)
+        gradient = torch.func.grad(lw.cross_entropy)(logits, target)
     assert total.tolist() == [0, 0, ONES, 0], total
     torch.testing.assert_close(loss, torch.nn.functional.cross_entropy(logits, target))
-    gradient = torch.func.grad(torch.nn.functional.cross_entropy)(logits, target)
-    torch.testing.assert_close(torch.func.grad(lw.cross_entropy)(logits, target), gradient)
+    expected = torch.func.grad(torch.nn.functional.cross_entropy)(logits, target)
+    torch.testing.assert_close(gradient, expected)
     assert sum(counts["cpu"] > 0 for counts in lw.stats().values()) >= 2, lw.stats()
 
 

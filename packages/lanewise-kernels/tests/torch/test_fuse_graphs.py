@@ -25,8 +25,9 @@ import lanewise_kernels.torch as lw
 def assert_like_stock(stock, *args, stores=False, backend="cpu", tolerance=1e-4, **options):
     with lw.use_backend(backend), stored() as reasons, counted("gather_reduce") as calls:
         actual = step(fused_copy(stock), *args, **options)
-    expected = step(stock, *args, **options)  # On torch 2.9, PPFConv's has NaN for a self-loop.
-    assert_close(actual, expected, rtol=tolerance, atol=tolerance, equal_nan=True)
+    expected = step(stock, *args, **options)
+    has_nan = isinstance(stock, pyg.PPFConv) and torch.__version__ < "2.10"  # For a self-loop.
+    assert_close(actual, expected, rtol=tolerance, atol=tolerance, equal_nan=has_nan)
     assert type(actual[0]) is torch.Tensor
     assert bool(reasons) == stores, reasons
     assert stores or backend in calls
